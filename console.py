@@ -1,6 +1,7 @@
 """The command line: flags in, messages and exit status out."""
 
 import dataclasses
+import io
 import math
 import os
 import re
@@ -9,7 +10,6 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-import torch
 import tyro
 from tqdm import tqdm
 
@@ -39,7 +39,7 @@ def flag_name(field: str) -> str:
 
 def flags(config: Any) -> dict[str, Any]:
     """Every flag of a config and of the configs nested in it."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in vars(config).items():
         flat |= flags(value) if dataclasses.is_dataclass(value) else {name: value}
     return flat
@@ -92,6 +92,8 @@ def parse(config_type: type[_Config], args: list[str] | None = None) -> _Config:
 
 def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> None:
     """Parse the flags and call `main`. A user's mistake exits with status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample must not end a run in a terminal without Unicode
     try:
         main(parse(config_type))
     except UserError as error:
@@ -106,6 +108,5 @@ def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> Non
             "error: out of memory. Lower --micro-batch-tokens or --max-length, or add --gradient-checkpointing, "
             "--lora-rank 16, --load-in-4bit or, on several GPUs, --fsdp."
         )
-    finally:
-        if torch.distributed.is_initialized() and not sys.exc_info()[0]:
-            torch.distributed.destroy_process_group()
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()

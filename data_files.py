@@ -58,7 +58,8 @@ class Source:
         return str(digests or self._identity)
 
     def __iter__(self) -> Iterator[tuple[str, int, dict[str, Any]]]:
-        for origin in self._files or [self.name]:
+        origins: list[Any] = [*self._files] or [self.name]
+        for origin in origins:
             rows = _read(origin, self._is_column) if isinstance(origin, Path) else _arrow_rows(self._dataset)
             found = False
             for number, row in rows:

@@ -23,10 +23,9 @@ _FIELDS = {
     "chosen": ["chosen", "preferred_output"],
     "rejected": ["rejected", "non_preferred_output"],
     "completion": ["completion", "output", "response", "answer"],
-} | {
-    name: [name]
-    for name in "system input text margin tools chat_template_kwargs input_ids chosen_input_ids rejected_input_ids".split()
 }
+_FIELDS |= {name: [name] for name in ("system", "input", "text", "margin", "tools", "chat_template_kwargs")}
+_FIELDS |= {name: [name] for name in ("input_ids", "chosen_input_ids", "rejected_input_ids")}
 # The sets of fields that make a row of each kind, in order of preference.
 _PAIRS = [["prompt", "chosen", "rejected"], ["messages", "chosen", "rejected"], ["chosen", "rejected"]]
 _LAYOUTS = {
@@ -134,7 +133,8 @@ class Layout:
         if self._chat or (names_roles and has_prompt) or any(isinstance(text, list) for text in texts):
             row.prompt, row.answers = _split_chats(prompt, answers, self._kind)
             system = _text(values.get("system"), "system")
-            if system.strip() and not any(message["role"] == "system" for message in row.prompt + sum(row.answers, [])):
+            roles = [message["role"] for chat in (row.prompt, *row.answers) for message in chat]
+            if system.strip() and "system" not in roles:
                 row.prompt.insert(0, {"role": "system", "content": system})
         else:
             row.prompt, row.answers = (prompt, answers) if has_prompt else _split_strings(answers, self._kind)
@@ -146,7 +146,7 @@ class Layout:
         row.answers = row.answers[: {"pairs": 2, "texts": 1, "prompts": 0}[self._kind]]
 
 
-def _split_strings(texts: list[str], kind: Kind) -> tuple[str | None, list[str]]:
+def _split_strings(texts: list[Any], kind: Kind) -> tuple[str | None, list[str]]:
     """Take an implicit prompt off the front of whole texts."""
     if len(texts) == 1:
         return (texts[0], []) if kind == "prompts" else (None, texts)
@@ -224,7 +224,7 @@ def _text_or_chat(value: Any, name: str) -> str | Chat:
 def _message(raw: Any, name: str) -> dict[str, Any]:
     if not isinstance(raw, dict) or not {"content", "value", "tool_calls", "function_call"} & set(raw):
         raise UserError(f"the field {name!r} must hold messages with a role and a content, not {str(raw)[:60]}.")
-    role, content = str(raw.get("role", raw.get("from"))).lower(), raw.get("content", raw.get("value"))
+    role, content = str(raw.get("role", raw.get("from"))).strip().lower(), raw.get("content", raw.get("value"))
     if role not in _ROLES:
         raise UserError(f"the field {name!r} has the role {role!r}. Use system, user, assistant or tool.")
     if isinstance(content, list):

@@ -96,8 +96,9 @@ class Tokenizer:
         if self.hf.pad_token_id not in (None, *self.stop_ids, *self._closing):
             return
         # An existing token keeps the embeddings' shape, which an adapter depends on. No text spells out the longest.
-        spare = [t.content for i, t in self.hf.added_tokens_decoder.items() if t.special and i not in self.stop_ids]
-        spare = [token for token in spare if token not in self._sample_chat() and token != self.hf.unk_token]
+        added, chat = self.hf.added_tokens_decoder, self._sample_chat()
+        spare = [t.content for i, t in added.items() if t.special and i not in self.stop_ids + self._closing]
+        spare.sort(key=lambda token: token in chat or token in (self.hf.bos_token, self.hf.unk_token))  # unused first
         longest = max(sorted(self.hf.get_vocab()), key=len)
         self.hf.add_special_tokens({"pad_token": spare[0] if spare else longest if len(longest) > 64 else "<|pad|>"})
 
@@ -307,7 +308,7 @@ def _load(name: str, flag: str, trust_remote_code: bool) -> tuple[Any, Any, list
         if "trust_remote_code" in str(error):
             raise UserError(f"{flag} {name} brings its own code. Add --trust-remote-code if you trust it.") from None
         raise UserError(f"{flag} {name}: cannot load it ({console.first_line(error)}). Check the id or path.") from None
-    stops = getattr(config, "eos_token_id", None)
+    stops: Any = getattr(config, "eos_token_id", None)
     for source in dict.fromkeys([base, name]):
         with contextlib.suppress(OSError):
             stops = transformers.GenerationConfig.from_pretrained(source).eos_token_id

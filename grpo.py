@@ -3,8 +3,8 @@
     maximize  E[score(query, response)] - kl_coef * KL(pi || ref)
 
 Shao et al. 2024 (arXiv 2402.03300), eq. 3. Flags give the variants: --advantage-scale none --loss-mean constant is
-Dr. GRPO, --baseline leave-one-out --advantage-scale none is RLOO's advantage, and --clip-range-high 0.28 --loss-mean token
---kl-coef 0 is DAPO's loss, without its resampling.
+Dr. GRPO, --baseline leave-one-out --advantage-scale none is RLOO's advantage, and --clip-range-high 0.28
+--loss-mean token --kl-coef 0 is DAPO's loss, without its resampling.
 
     python grpo.py --model SFT_MODEL --reward-fn examples/rewards.py:maths --dataset problems.jsonl
 
@@ -259,8 +259,8 @@ def main(config: Config) -> None:
         metrics = update(learner, [prompt.ids for prompt in prompts], responses, scores, config)
         if metrics["equal_groups"] >= 0.9:
             run.warn_once(
-                "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too hard or "
-                "too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
+                "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too hard "
+                "or too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
             )
 
         run.log(metrics | {"learning_rate": rate})

@@ -153,9 +153,9 @@ def _add_adapter(
         config: Any = peft.PeftConfig.from_pretrained(adapter)
         if not isinstance(config, peft.LoraConfig) or (task == "CAUSAL_LM" and config.task_type == "SEQ_CLS"):
             raise UserError(f"{adapter} is not a LoRA adapter of a language model.")
-        if not frozen and adapter in (flags.model, str(Path(flags.model).resolve())):
-            if flags.lora_rank not in (0, config.r) or flags.lora_targets:
-                raise UserError(f"--model is an adapter of rank {config.r}. Drop --lora-rank and --lora-targets.")
+        is_main_model = not frozen and adapter in (flags.model, str(Path(flags.model).resolve()))
+        if is_main_model and (flags.lora_rank not in (0, config.r) or flags.lora_targets):
+            raise UserError(f"--model is an adapter of rank {config.r}. Drop --lora-rank and --lora-targets.")
         config.task_type, config.inference_mode = task, False
     else:
         # The experts of an MoE layer are stacked in one parameter, which peft addresses apart from modules.

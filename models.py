@@ -133,7 +133,7 @@ class Policy(Model):
                 states = self._hidden(batch, wanted)  # (M, H)
                 size = max(1, _LOGITS_PER_CHUNK // self.core.get_input_embeddings().weight.shape[0])
                 *early, last = zip(states.split(size), targets.split(size), strict=True)
-                # Logits are recomputed in the backward pass, so that one chunk's exist at a time. It starts at the last.
+                # Logits are recomputed in the backward pass, one chunk at a time. It starts with the last.
                 parts = [checkpoint(self._chunk, *chunk, temperature, use_reentrant=False) for chunk in early]
                 logprobs = torch.cat([*parts, self._chunk(*last, temperature)])
             else:
@@ -156,7 +156,7 @@ class Policy(Model):
 
     @torch.no_grad()
     def _check_head(self) -> bool:
-        """Does `_logits` do what the model does? The logits are blown up for the test, since a cap spares small ones."""
+        """Does `_logits` do what the model does? The test blows the logits up, since a cap spares small ones."""
         with self.core.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits * 100):
             expected = self.core(**self._inputs(_PROBE), use_cache=False).logits[_PROBE.attention_mask]
             try:
@@ -195,7 +195,22 @@ class Policy(Model):
 
 def _pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     logits = logits.float() if temperature == 1 else logits.float() / temperature
-    return -nn.functional.cross_entropy(logits, targets, reduction="none")
+    return _TargetLogprob.apply(logits, targets[:, None])[:, 0]
+
+
+class _TargetLogprob(torch.autograd.Function):
+    """log_softmax(logits)[target]. Its gradient is made in place, where autograd would need two more such arrays."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, targets)
+        return logprobs.gather(-1, targets)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logprobs, targets = ctx.saved_tensors
+        return logprobs.exp_().mul_(-grad).scatter_add_(-1, targets, grad), None  # grad * (one-hot - softmax)
 
 
 class Scorer(Model):

@@ -3,8 +3,8 @@
     maximize  E[score(query, response) - kl_coef * log(pi(response) / ref(response))]
 
 PPO is Schulman et al. 2017 (arXiv 1707.06347); the details for language models follow Huang et al. 2024 (arXiv
-2403.17031). Unlike there, the critic is by default a head on the policy, and a response that never ends keeps its score,
-less a penalty. docs/ppo.md lists every detail.
+2403.17031). Unlike there, the critic is by default a head on the policy, and a response that never ends keeps its
+score, less a penalty. docs/ppo.md lists every detail.
 
     python ppo.py --model SFT_MODEL --reward-model REWARD_MODEL --dataset prompts.jsonl
 
@@ -217,7 +217,7 @@ def rollout(
 def update(
     learner: Learner, queries: Any, responses: Any, scores: Any, config: Config, kl_coef: float | None = None
 ) -> dict[str, float]:
-    """One PPO step on episodes from anywhere: token ids as lists or tensors, and a number for each. Gives the metrics."""
+    """One PPO step on episodes from anywhere: token ids as lists or tensors, and a score each. Gives metrics."""
     workers, optimizer = learner.workers, learner.optimizer
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, workers))
     scores, mask = scoring.as_scores(scores, len(responses)), batch.answer_mask

@@ -2,8 +2,8 @@
 
     loss = -log sigmoid(r(chosen) - r(rejected) - margin)
 
-As in Stiennon et al. 2020 (arXiv 2009.01325), with the optional margin of Llama 2 (arXiv 2307.09288). The scores are not
-shifted to a mean of 0 after training; --center-rewards-coefficient pulls them there (Eisenstein et al. 2023).
+As in Stiennon et al. 2020 (arXiv 2009.01325), with the optional margin of Llama 2 (arXiv 2307.09288). The scores are
+not shifted to a mean of 0 after training; --center-rewards-coefficient pulls them there (Eisenstein et al. 2023).
 
     python reward.py --model Qwen/Qwen2.5-0.5B-Instruct --dataset pairs.jsonl
 

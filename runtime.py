@@ -205,10 +205,11 @@ class Run:
             saving.restore(self._checkpoint / "state.safetensors", self._trained, optimizer)
             console.say(f"resuming after step {self.step}")
         if self._workers.is_main:
-            saving.write_json(self.folder / "run.json", self._record)
-            for name in _LOGS:  # forget what was logged after the checkpoint
-                with (self.folder / name).open("ab") as file:
-                    file.truncate(min(self._log_sizes.get(name, 0), file.tell()))
+            with saving.explained(self.folder):
+                saving.write_json(self.folder / "run.json", self._record)
+                for name in _LOGS:  # forget what was logged after the checkpoint
+                    with (self.folder / name).open("ab") as file:
+                        file.truncate(min(self._log_sizes.get(name, 0), file.tell()))
         tracked = self._options.track and self._workers.is_main
         self._tracker = sharing.Tracker(tracked, self.folder, self._record["id"], self._flags)
 

@@ -1,0 +1,99 @@
+"""One timed TRL run, for speed.py, which passes the job as JSON. It imports nothing of ours."""
+
+import json
+import resource
+import sys
+import time
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+
+def peak_gigabytes() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def language_model(name: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def classifier(name: str, **options: Any) -> Any:
+    return AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def timed(function: Any, seconds: list[float]) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return wrapper
+
+
+def build(job: dict[str, Any], seconds: list[float]) -> Any:
+    script, name, setting = job["script"], job["model"], dict(job["setting"])
+    rows = datasets.Dataset.from_json(job["data"], cache_dir=job["folder"])
+    rows = rows.select(range(min(len(rows), job["steps"] * job["batch_size"])))  # precompute no more than is trained
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    micro_batch = setting.pop("micro_batch")
+    per_update = job["batch_size"] // job["minibatches"]
+    options = {
+        "output_dir": job["folder"],
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": per_update // micro_batch,
+        "max_steps": job["steps"] * job["minibatches"],
+        "learning_rate": job["learning_rate"],
+        "bf16": torch.cuda.is_available(),
+        "use_cpu": not torch.cuda.is_available(),
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+    } | setting
+    common = {"train_dataset": rows, "processing_class": tokenizer}
+
+    if script == "dpo":
+        # Precomputing happens in the constructor, and counts as ours does.
+        trl.DPOTrainer._precompute_ref_logps = timed(trl.DPOTrainer._precompute_ref_logps, seconds)
+        return trl.DPOTrainer(language_model(name), args=trl.DPOConfig(**options), **common)
+    if script == "reward":
+        return trl.RewardTrainer(classifier(name, num_labels=1), args=trl.RewardConfig(**options), **common)
+    if script == "sft":
+        common["train_dataset"] = rows.rename_column("chosen", "completion").remove_columns("rejected")
+        return trl.SFTTrainer(language_model(name), args=trl.SFTConfig(**options), **common)
+    if script == "grpo":
+        judge, its_tokenizer = classifier(job["reward_model"]), AutoTokenizer.from_pretrained(job["reward_model"])
+        judge.to("cuda" if torch.cuda.is_available() else "cpu")
+
+        @torch.no_grad()
+        def reward(prompts: list[str], completions: list[str], **unused: Any) -> list[float]:
+            texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+            inputs = its_tokenizer(texts, padding=True, return_tensors="pt").to(judge.device)
+            return judge(**inputs).logits[:, -1].tolist()
+
+        options |= {"generation_batch_size": job["batch_size"], "num_generations": 4, "max_completion_length": 24}
+        config = trl.GRPOConfig(beta=0.1, loss_type="grpo", disable_dropout=True, **options)
+        return trl.GRPOTrainer(language_model(name), reward, args=config, **common)
+
+    from trl.experimental import ppo
+
+    tokenizer.padding_side = "left"
+    common["train_dataset"] = rows.map(lambda row: tokenizer(row["prompt"]), remove_columns=rows.column_names)
+    options |= {"total_episodes": job["steps"] * job["batch_size"], "num_sample_generations": 0, "stop_token": "eos"}
+    config = ppo.PPOConfig(response_length=24, temperature=1.0, kl_coef=0.1, num_ppo_epochs=4, **options)
+    scorers = {key: classifier(job["reward_model"]) for key in ("reward_model", "value_model")}
+    return ppo.PPOTrainer(config, model=language_model(name), ref_model=language_model(name), **scorers, **common)
+
+
+if __name__ == "__main__":
+    transformers.set_seed(0)
+    parts: list[float] = []
+    timed(build(json.loads(sys.argv[1]), parts).train, parts)()
+    print("\n" + json.dumps({"seconds": sum(parts), "gigabytes": peak_gigabytes()}))

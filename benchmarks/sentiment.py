@@ -1,0 +1,125 @@
+"""The sentiment task: teach distilgpt2 to continue film reviews positively, and judge the result.
+
+    python benchmarks/sentiment.py run --script ppo --train prompts_train.jsonl --test prompts_test.jsonl
+    python benchmarks/sentiment.py plot
+
+The judging uses stock transformers and none of our code. Each run adds a line to results/sentiment.jsonl.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+_ROOT = Path(__file__).resolve().parent.parent
+_RESULTS = _ROOT / "benchmarks" / "results" / "sentiment.jsonl"
+_MODEL, _JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_CURVES = ("score", "kl", "entropy")
+
+
+def judge(folder: str, prompts: list[str]) -> dict[str, float]:
+    """The share of positive texts, the KL from the start in nats a response, and the share of distinct bigrams."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, padding_side="left", pad_token="<|endoftext|>")
+    policy, start = (transformers.AutoModelForCausalLM.from_pretrained(name) for name in (folder, _MODEL))
+    texts, kls, bigrams = [], [], []
+    for first in range(0, len(prompts), 64):
+        inputs = tokenizer(prompts[first : first + 64], padding=True, return_tensors="pt")
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": 24, "pad_token_id": tokenizer.eos_token_id}
+        output = policy.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
+        responses = output.sequences[:, inputs.input_ids.shape[1] :]
+        is_end = responses == tokenizer.eos_token_id
+        real = is_end.cumsum(1) - is_end.long() == 0
+        mask = torch.cat([inputs.attention_mask, real], 1)
+        with torch.no_grad():
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+            before = start(
+                output.sequences, attention_mask=mask, position_ids=positions, logits_to_keep=responses.shape[1] + 1
+            )
+        ours, theirs = (
+            logits.log_softmax(-1).gather(-1, responses[..., None])[..., 0]
+            for logits in (torch.stack(output.logits, 1), before.logits[:, :-1])
+        )
+        kls += ((ours - theirs) * real).sum(1).tolist()
+        texts += tokenizer.batch_decode(output.sequences, skip_special_tokens=True)
+        for words in map(str.split, tokenizer.batch_decode(responses, skip_special_tokens=True)):
+            bigrams += [tuple(words[index : index + 2]) for index in range(len(words) - 1)]
+    verdicts = transformers.pipeline("text-classification", _JUDGE)(texts, batch_size=32)
+    positive = statistics.mean(verdict["label"] == "POSITIVE" for verdict in verdicts)
+    return {"positive": positive, "kl": statistics.mean(kls), "distinct_bigrams": len(set(bigrams)) / len(bigrams)}
+
+
+def run(
+    script: Literal["ppo", "grpo", "start"],
+    train: Path,
+    test: Path,
+    kl_coef: float = 0.1,
+    seed: int = 0,
+    flags: str = "",
+) -> None:
+    """Train for 48 steps, and judge two samples for each test prompt. The script `start` judges the untrained model."""
+    prompts = [json.loads(line)["prompt"] for line in test.read_text().splitlines()] * 2
+    record: dict[str, Any] = {"script": script, "kl_coef": kl_coef, "seed": seed, "flags": flags}
+    with tempfile.TemporaryDirectory() as folder:
+        if script != "start":
+            task = (
+                f"--model {_MODEL} --reward-model {_JUDGE} --reward-label POSITIVE --max-new-tokens 24 --batch-size 32"
+            )
+            task += f" --max-steps 48 --learning-rate 3e-5 --lr-schedule constant --kl-coef {kl_coef} --seed {seed}"
+            files = ["--dataset", str(train), "--output-dir", folder, "--save-every", "0"]
+            subprocess.run([sys.executable, _ROOT / f"{script}.py", *task.split(), *files, *flags.split()], check=True)
+            steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+            record["curves"] = {name: [round(step[name], 3) for step in steps] for name in _CURVES}
+        result = {
+            name: round(value, 4) for name, value in judge(_MODEL if script == "start" else folder, prompts).items()
+        }
+    print(result)
+    with _RESULTS.open("a") as file:
+        file.write(json.dumps(result | record) + "\n")
+
+
+def plot() -> None:
+    """Draw docs/figures/sentiment.png, and print the table, from the recorded runs."""
+    from matplotlib.figure import Figure
+
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for record in map(json.loads, _RESULTS.read_text().splitlines()):
+        name = f"{record['script']} --kl-coef {record['kl_coef']} {record['flags']}".strip()
+        groups.setdefault("start" if record["script"] == "start" else name, []).append(record)
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    (score, kl), (frontier, final) = figure.subplots(2, 2)
+    print("| Run | Seeds | Positive | KL | Distinct bigrams |\n|---|---|---|---|---|")
+    for index, (name, records) in enumerate(sorted(groups.items())):
+        cells = [
+            ", ".join(f"{r[key]:{form}}" for r in records)
+            for key, form in (("positive", ".1%"), ("kl", ".1f"), ("distinct_bigrams", ".2f"))
+        ]
+        print(f"| `{name}` | {len(records)} | {' | '.join(cells)} |")
+        final.plot([r["kl"] for r in records], [r["positive"] for r in records], "o", color=f"C{index}", label=name)
+        for curves in (record["curves"] for record in records if "curves" in record):
+            smooth = {
+                key: [statistics.mean(curves[key][max(0, i - 4) : i + 1]) for i in range(len(curves[key]))]
+                for key in curves
+            }
+            style: dict[str, Any] = {"color": f"C{index}", "linewidth": 1}
+            score.plot(smooth["score"], **style)
+            kl.plot(smooth["kl"], **style)
+            frontier.plot(smooth["kl"], smooth["score"], **style)
+    score.set(title="score, mean of 5 steps", xlabel="step")
+    kl.set(title="KL in nats a response", xlabel="step")
+    frontier.set(title="score against KL in training", xlabel="KL")
+    final.set(title="share of positive test samples at the end", xlabel="KL")
+    final.legend(fontsize="small")
+    figure.savefig(_ROOT / "docs" / "figures" / "sentiment.png", dpi=75)
+
+
+if __name__ == "__main__":
+    tyro.extras.subcommand_cli_from_dict({"run": run, "plot": plot}, description=__doc__)

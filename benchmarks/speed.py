@@ -1,0 +1,234 @@
+"""Each script beside TRL: the same model, data, batch and precision, in fresh processes, alternating.
+
+    python benchmarks/speed.py --pairs pairs.jsonl --prompts prompts.jsonl --ppo-peer .venv-trl-1.12/bin/python
+
+Both files hold plain strings: prompt, chosen and rejected in one, prompt in the other.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tokenizers
+import torch
+import transformers
+import tyro
+
+_HERE = Path(__file__).resolve().parent
+_Script = Literal["sft", "reward", "dpo", "ppo", "grpo"]
+# What TRL is tried with. Gradient checkpointing, its default, is off in all: it only adds work.
+_SETTINGS: dict[str, list[dict[str, Any]]] = {
+    "sft": [{"micro_batch": size} for size in (1, 2, 8)]
+    + [{"micro_batch": n, "padding_free": True, "max_length": None} for n in (4, 8)],
+    "reward": [{"micro_batch": size} for size in (1, 2, 8)],
+    "dpo": [{"micro_batch": size} for size in (1, 2, 8)] + [{"micro_batch": 1, "precompute_ref_log_probs": True}],
+    "ppo": [{"micro_batch": size} for size in (8, 16, 32)],
+    "grpo": [{"micro_batch": size} for size in (4, 8, 16)],
+}
+
+
+@dataclass
+class Config:
+    pairs: Path | None = None
+    """Preference pairs, for sft, reward and dpo. By default, those in examples/ as plain strings."""
+    prompts: Path = _HERE.parent / "examples" / "prompts_train.jsonl"
+    """Prompts, for ppo and grpo."""
+    scripts: tuple[_Script, ...] = ("sft", "reward", "dpo", "ppo", "grpo")
+    repeats: int = 3
+    """Runs of each side; the median is reported."""
+    steps: int = 3
+    """Steps in a run."""
+    ppo_peer: str | None = None
+    """A Python with TRL 1.12, the last release with PPO."""
+
+
+def matmul_rate() -> float:
+    """The best rate of a large matrix multiplication, in operations a second."""
+    cuda = torch.cuda.is_available()
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if cuda else torch.randn(2048, 2048)
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * len(matrix) ** 3 / min(times)
+
+
+def gpu_model(folder: Path) -> str:
+    """Qwen2.5-0.5B or, with no Hub in reach, random weights of its shape and a tokenizer of bytes."""
+    try:
+        transformers.AutoConfig.from_pretrained("Qwen/Qwen2.5-0.5B")
+        return "Qwen/Qwen2.5-0.5B"
+    except OSError:
+        shape = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
+        shape |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+        transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**shape)).save_pretrained(folder)
+        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder)
+        return str(folder)
+
+
+def example_pairs(path: Path) -> Path:
+    chats = map(json.loads, (_HERE.parent / "examples" / "pairs_train.jsonl").read_text().splitlines())
+    path.write_text("".join(json.dumps({k: " " + v[0]["content"] for k, v in chat.items()}) + "\n" for chat in chats))
+    return path
+
+
+def save_scorer(model: str, folder: Path) -> None:
+    """A reward model of the policy's size. For speed it need not be trained."""
+    transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+
+
+def make_job(script: str, config: Config, model: str | None, scratch: Path) -> dict[str, Any]:
+    job: dict[str, Any] = {
+        "script": script,
+        "steps": config.steps,
+        "learning_rate": 1e-6,
+        "minibatches": 1,
+        "flags": [],
+    }
+    if script in ("sft", "reward", "dpo"):
+        return job | {
+            "model": model or "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "data": str(config.pairs),
+            "batch_size": 8,
+        }
+    job |= {"model": model or "distilbert/distilgpt2", "data": str(config.prompts), "batch_size": 32}
+    if script == "grpo" and not model:
+        job["reward_model"] = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        job["flags"] += ["--reward-label", "POSITIVE"]
+    else:
+        job["reward_model"] = str(scratch / "scorer")
+        _in_own_process(f"save_scorer({job['model']!r}, Path({job['reward_model']!r}))")
+    if script == "ppo":
+        job["flags"] += ["--value-model", job["reward_model"], "--ppo-epochs", "4"]
+    else:
+        job["minibatches"] = 2
+    job["flags"] += ["--reward-model", job["reward_model"], "--num-minibatches", str(job["minibatches"])]
+    job["flags"] += ["--max-new-tokens", "24", "--kl-coef", "0.1"]
+    return job
+
+
+def _in_own_process(call: str) -> str:
+    """Peak memory is inherited by child processes, so this one must never hold a model."""
+    code = f"from speed import *; print({call})"
+    return subprocess.run([sys.executable, "-c", code], cwd=_HERE, check=True, capture_output=True, text=True).stdout
+
+
+def _result(command: list[str]) -> dict[str, float]:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip().splitlines()[-1] if done.stderr.strip() else "killed")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_ours(script: str, *flags: Any) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, _HERE / "ours.py", script, *flags, "--save-every", 0, "--output-dir", folder]
+        return _result(list(map(str, command)))
+
+
+def run_peer(python: str, job: dict[str, Any], setting: dict[str, Any]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _result([python, str(_HERE / "peer.py"), json.dumps(job | {"setting": setting, "folder": folder})])
+
+
+def fastest_setting(python: str, job: dict[str, Any]) -> dict[str, Any] | None:
+    """Each is tried for one step."""
+    tried = []
+    for setting in _SETTINGS[job["script"]]:
+        try:
+            result = run_peer(python, job | {"steps": 1}, setting)
+            tried.append((result["seconds"], setting))
+            print(f"  TRL with {setting}: {result['seconds']:.1f} s, {result['gigabytes']:.1f} GB", flush=True)
+        except RuntimeError as error:
+            print(f"  TRL with {setting} failed: {error}", flush=True)
+    return min(tried, key=lambda each: each[0])[1] if tried else None
+
+
+def _weights(name: str) -> tuple[int, int]:
+    """The weights that multiply each token in a model's layers, and in its vocabulary head."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    with torch.device("meta"):
+        trunk = transformers.AutoModel.from_config(config)
+    layers = [layer for layer in trunk.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
+    return sum(layer.weight.numel() for layer in layers), config.vocab_size * config.hidden_size
+
+
+def needed_operations(job: dict[str, Any], response: float) -> float:
+    """The matrix multiplications that one example cannot do without. A backward pass counts as two forward ones."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    mean = {
+        key: statistics.mean(len(tokenizer.encode(row[key])) for row in rows)
+        for key in rows[0]
+        if key in ("prompt", "chosen", "rejected")
+    }
+    (body, head), prompt = _weights(job["model"]), mean["prompt"]
+    if job["script"] == "ppo":  # sampling, reference and 4 updates; then the critic's 1 + 4, and the reward model
+        return 2 * (14 * (body * (prompt + response) + head * response) + 14 * body * (prompt + response))
+    if job["script"] == "grpo":  # sampling, reference and 1 update, with a prompt shared by 4; then the reward model
+        judge = _weights(job["reward_model"])[0]
+        return 2 * (5 * (body * (prompt / 4 + response) + head * response) + judge * (prompt + response))
+    answers = mean["chosen"] + 1 + (0 if job["script"] == "sft" else mean["rejected"] + 1)
+    passes = 4 if job["script"] == "dpo" else 3
+    return 2 * passes * (body * (prompt + answers) + (0 if job["script"] == "reward" else head * answers))
+
+
+def summary(results: list[dict[str, float]], examples: int) -> tuple[float, float, str]:
+    rates = sorted(examples / result["seconds"] for result in results)
+    rate, memory = statistics.median(rates), statistics.median(result["gigabytes"] for result in results)
+    return rate, memory, f"{rate:.2f} ({rates[0]:.2f} to {rates[-1]:.2f}) | {memory:.2f}"
+
+
+def compare(job: dict[str, Any], config: Config, limit: float) -> str:
+    python = config.ppo_peer if job["script"] == "ppo" else sys.executable
+    has_peer = python and not subprocess.run([python, "-c", "import trl"], capture_output=True).returncode
+    setting = fastest_setting(python, job) if python and has_peer else None
+    flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
+    ours, theirs = [], []
+    for _ in range(config.repeats):
+        ours.append(
+            run_ours(job["script"], *flags, "--max-steps", job["steps"], "--learning-rate", job["learning_rate"])
+        )
+        if python and setting:
+            theirs.append(run_peer(python, job, setting))
+    examples = job["steps"] * job["batch_size"]
+    rate, memory, line = summary(ours, examples)
+    line += f" | {rate * needed_operations(job, ours[0]['length']) / limit:.0%}"
+    if not theirs:
+        return f"| {job['script']} | {line} | not run | | | | |"
+    peer_rate, peer_memory, peer_line = summary(theirs, examples)
+    ratios = f"{rate / peer_rate:.2f}× | {memory / peer_memory:.2f}×"
+    return f"| {job['script']} | {line} | {peer_line} | {ratios} | {setting} |"
+
+
+def main(config: Config) -> None:
+    limit = float(_in_own_process("matmul_rate()"))
+    print(f"matrix multiplication: {limit / 1e9:,.0f} GFLOP/s", flush=True)
+    lines = []
+    with tempfile.TemporaryDirectory() as scratch:
+        config.pairs = config.pairs or example_pairs(Path(scratch, "pairs.jsonl"))
+        cuda = torch.cuda.is_available()
+        model = _in_own_process(f"gpu_model(Path({scratch!r}, 'model'))").splitlines()[-1] if cuda else None
+        for script in config.scripts:
+            print(script, flush=True)
+            job = make_job(script, config, model, Path(scratch))
+            rows = Path(job["data"]).read_text().splitlines(keepends=True)[: job["steps"] * job["batch_size"]]
+            job["data"] = str(Path(scratch, f"{script}.jsonl"))  # both sides then train on the very same rows
+            Path(job["data"]).write_text("".join(rows))
+            lines.append(compare(job, config, limit))
+            print(f"  {lines[-1]}", flush=True)
+    print("| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |")
+    print("|---" * 9 + "|", *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Config, description=__doc__))

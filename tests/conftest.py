@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+# Set before any library reads them: the tests need no network, and leave the user's caches and logins alone.
+_HOME = tempfile.TemporaryDirectory(prefix="plainrlhf-tests-")
+os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
+os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ.pop("HF_TOKEN", None)
+if os.uname().sysname == "Darwin":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0"
+if not os.environ.get("PLAINRLHF_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_on_the_cpu(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("curves"):  # drawing them takes longer than a tiny run
+        monkeypatch.setattr("sharing.draw_curves", lambda folder: None)
+    if not os.environ.get("PLAINRLHF_TEST_GPU"):
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

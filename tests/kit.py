@@ -1,0 +1,222 @@
+"""Tiny random models, small data, and naive implementations that use none of our code."""
+
+import contextlib
+import functools
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import console
+import data
+import models
+import parallel
+
+ROOT = Path(__file__).resolve().parent.parent
+EOS = "<|endoftext|>"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CHATS = [json.loads(line) for line in (ROOT / "examples" / "pairs_train.jsonl").read_text().splitlines()]
+PAIRS = [
+    {"prompt": row["prompt"][0]["content"]} | {side: " " + row[side][0]["content"] for side in ("chosen", "rejected")}
+    for row in CHATS
+]
+REWARDS = str(ROOT / "tests" / "reward_functions.py")
+DECODERS = ["qwen2", "qwen3", "qwen3_moe", "llama", "gpt_neox", "gpt2"]
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+_LLAMA = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "attention_dropout": 0.1}
+_CONFIGS = {
+    "qwen2": _LLAMA | {"tie_word_embeddings": True},
+    "qwen3": _LLAMA,
+    "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "llama": _LLAMA,
+    "gpt_neox": _SHAPE | {"intermediate_size": 48, "hidden_dropout": 0.1},
+    "gpt2": _SHAPE,
+    "mistral": _LLAMA | {"sliding_window": 9},
+    "gemma3_text": _LLAMA | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": _LLAMA | {"sliding_window": 9, "final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5},
+    "granite": _LLAMA | {"logits_scaling": 4.0},
+    "cohere": _LLAMA | {"logit_scale": 0.25},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "distilbert": _SHAPE | {"hidden_dim": 48},
+}
+
+
+def _folder():
+    return tempfile.mkdtemp(dir=os.environ["HF_HOME"])
+
+
+def make_tokenizer(specials=("<|im_start|>", "<|im_end|>"), template=CHATML, bos=None, size=420, **options):
+    """Byte-level BPE. Its pad token is its EOS unless `pad_token` says otherwise."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[EOS, *specials, *([bos] if bos else [])],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(["".join(pair.values()) for pair in PAIRS], trainer)
+    if bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
+        )
+    options = {"eos_token": EOS, "pad_token": EOS, "bos_token": bos} | options
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **options)
+
+
+def _wordpiece():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz.,!?", "the", "it", "is"]
+    words += [f"##{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+@functools.cache
+def tiny(kind="llama", labels=0, dtype=torch.float32, **tokenizer_options):
+    """The folder of a random model: a language model, or a classifier if it has labels. Do not write to it."""
+    tokenizer = _wordpiece() if kind == "distilbert" else make_tokenizer(**tokenizer_options)
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
+    ids["pad_token_id"] = tokenizer.pad_token_id if labels else None
+    options = _CONFIGS[kind] | ids | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(kind, **options, **({"num_labels": labels} if labels else {}))
+    auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = (transformers.AutoModel if kind == "distilbert" and not labels else auto).from_config(config)
+    folder = _folder()
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_rows(rows, name="rows.jsonl"):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def arguments(script, **flags):
+    """A command line for a short run on a tiny model. Keywords are flags; None removes one."""
+    defaults = {"model": None if "model" in flags else tiny(), "output_dir": "run", "save_every": 0}
+    defaults |= {"learning_rate": 1e-3, "batch_size": 4, "max_steps": 2}
+    if script in ("ppo", "grpo"):
+        defaults |= {"max_new_tokens": 6, "batch_size": 8}
+        defaults["reward_fn"] = None if "reward_model" in flags else f"{REWARDS}:vowels"
+    flags = defaults | flags
+    if not isinstance(rows := flags.get("dataset", PAIRS[:10]), str | None):
+        flags["dataset"] = write_rows(rows)
+    words = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            words += [
+                console.flag_name(name),
+                *map(str, value if isinstance(value, list) else [value] * (value is not True)),
+            ]
+    return words
+
+
+def configure(script, **flags):
+    return console.parse(importlib.import_module(script).Config, arguments(script, **flags))
+
+
+def train(script, **flags):
+    """Run a script in this process, and give its metrics."""
+    config = configure(script, **flags)
+    importlib.import_module(script).main(config)
+    return read_rows(Path(config.run.output_dir, "metrics.jsonl"))
+
+
+def preview(script, rows, **flags):
+    with contextlib.suppress(SystemExit):
+        train(script, dataset=rows, dry_run=True, **flags)
+    return read_rows("run/preview.jsonl")
+
+
+def python(*words, **options):
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
+def load_policy(folder, precision="fp32", **flags):
+    flags = models.Flags(folder, **flags)
+    workers = parallel.Workers(parallel.Flags(precision=precision))
+    return models.load_policy(flags, models.load_tokenizer(flags), workers)
+
+
+def load_pairs(rows, folder=None, for_scorer=False, **flags):
+    tokenizer = models.load_tokenizer(models.Flags(folder or tiny()))
+    name = rows if isinstance(rows, str) else write_rows(rows)
+    return list(data.load_pairs(data.Flags(name, **flags), tokenizer, for_scorer)[0])
+
+
+def stock(folder, classifier=False, **options):
+    auto = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, **options).eval()
+
+
+def naive_logprobs(model, prompt, answer, temperature=1.0):
+    """One sequence, all logits, no tricks: (len(answer),)."""
+    logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(answer)), answer]
+
+
+def weights(folder):
+    (path,) = Path(folder).glob("*model.safetensors")
+    return safetensors.torch.load_file(path)
+
+
+def same_weights(one, other):
+    one, other = weights(one), weights(other)
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+@contextlib.contextmanager
+def gradients():
+    """Collects the gradients that each optimizer step sees, as one vector a step."""
+    seen = []
+
+    def keep(optimizer, args, kwargs):
+        trained = [weight for weight in optimizer.param_groups[0]["params"] if weight.requires_grad]
+        grads = [w.grad.full_tensor() if hasattr(w.grad, "full_tensor") else w.grad for w in trained]
+        seen.append(torch.cat([grad.flatten().cpu() for grad in grads]))
+
+    with register_optimizer_step_pre_hook(keep):
+        yield seen
+
+
+def flat_gradient(*modules):
+    return torch.cat([weight.grad.flatten() for module in modules for weight in module.parameters()])
+
+
+def trl_losses(name, model, folder, rows, steps=4, **options):
+    """The losses of a TRL trainer that takes all rows in each step, with our optimizer settings."""
+    import datasets
+    import trl
+
+    options |= {"per_device_train_batch_size": len(rows), "max_steps": steps, "learning_rate": 1e-3, "logging_steps": 1}
+    options |= {"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "save_strategy": "no"}
+    trainer = getattr(trl, f"{name}Trainer")(
+        model,
+        args=getattr(trl, f"{name}Config")("trl", report_to="none", **options),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    for module in [*model.modules(), *(trainer.ref_model.modules() if getattr(trainer, "ref_model", None) else [])]:
+        module.attention_dropout = 0.0
+    trainer.train()
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]

@@ -1,0 +1,130 @@
+"""wandb's real client offline, and the Hub's real client against a server on loopback."""
+
+import base64
+import http.server
+import json
+import os
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import kit
+import pytest
+import wandb
+
+import models
+from console import UserError
+
+TOKEN = "hf_notARealTokenOnlyForThisTest"
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+        self.reply({"name": "me"} if known else {"error": "Invalid token"}, 200 if known else 401)
+
+    def do_POST(self):
+        body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if self.path.endswith("/create"):
+            server.created = json.loads(body)
+            self.reply({"url": f"{server.url}/me/model"})
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+        elif "/commit/" in self.path and server.refuses:
+            self.reply({"error": "Storage is full"}, 403)
+        elif "/commit/" in self.path:
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            self.reply({"commitUrl": f"{server.url}/me/model/commit/{'0' * 40}", "commitOid": "0" * 40})
+        else:
+            self.reply({})
+
+    def reply(self, value, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(value).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.refuses, server.files = f"http://127.0.0.1:{server.server_port}", False, {}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_upload_is_the_saved_policy_and_nothing_else(hub, public):
+    flags = {
+        "dataset": os.path.abspath(kit.write_rows(kit.PAIRS[:4])),
+        "value_model": kit.tiny(labels=1),
+        "save_every": 1,
+    }
+    kit.train("ppo", push_to_hub="me/model", hub_public=public, **flags)
+    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md"}
+    assert all(content == Path("run", name).read_bytes() for name, content in hub.files.items())
+    assert hub.created.get("visibility", "private" if hub.created.get("private") else "public") == (
+        "public" if public else "private"
+    )
+    for path in (os.getcwd(), os.environ["HF_HOME"], str(kit.ROOT)):
+        assert not [name for name, content in hub.files.items() if path.encode() in content]
+    assert not any(TOKEN.encode() in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
+def test_the_login_is_checked_before_training(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    monkeypatch.delattr(models, "load_policy")
+    with pytest.raises(UserError, match="hf auth login"):
+        kit.train("dpo", push_to_hub="me/model")
+
+
+def test_a_failed_upload_keeps_the_model_and_the_advice_works(hub):
+    hub.refuses = True
+    with pytest.raises(UserError, match=r"safe in run.*--resume"):
+        kit.train("dpo", push_to_hub="me/model")
+    hub.refuses = False
+    with pytest.raises(SystemExit, match="0"):
+        kit.train("dpo", push_to_hub="me/model", resume=True)
+    assert hub.files["model.safetensors"] == Path("run/model.safetensors").read_bytes()
+
+
+def test_tracking_goes_on_in_the_same_run_after_a_resume():
+    secret = "a" * 20 + "b" * 20
+    environment = os.environ | {
+        "WANDB_API_KEY": secret,
+        "HF_TOKEN": TOKEN,
+        "PYTHONPATH": f"{kit.ROOT}:{kit.ROOT / 'tests'}",
+    }
+    environment |= {f"WANDB_{name}_DIR": os.getcwd() for name in ("CACHE", "CONFIG", "DATA")}
+    flags = {"model": kit.tiny(), "track": True, "resume": True, "save_every": 1}
+    code = f"import kit\nfor steps in (1, 2): kit.train('ppo', max_steps=steps, **{flags})"
+    done = kit.python("-c", code, env=environment)
+    assert done.returncode == 0 and "wandb failed" not in done.stderr, done.stderr
+    logs = list(Path("run/wandb").glob("offline-run-*/run-*.wandb"))
+    assert {log.name for log in logs} == {f"run-{json.loads(Path('run/run.json').read_text())['id']}.wandb"}
+    sent = b"".join(log.read_bytes() for log in logs)
+    assert b"gae_lambda" in sent and repr(kit.read_rows("run/metrics.jsonl")[-1]["entropy"]).encode()[:10] in sent
+    tables = [json.loads(path.read_text()) for path in Path("run/wandb").rglob("*.table.json")]
+    assert len(tables) == 2 and "completion" in tables[0]["columns"]
+    written = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    assert secret.encode() not in written and TOKEN.encode() not in written
+
+
+def test_a_tracking_failure_does_not_end_training(monkeypatch, capsys):
+    class Broken:
+        def log(self, *args, **kwargs):
+            raise ConnectionError("the service is down")
+
+    monkeypatch.setattr(wandb, "init", lambda **options: Broken())
+    assert len(kit.train("dpo", track=True)) == 2
+    assert capsys.readouterr().err.count("the service is down") == 1
