@@ -27,7 +27,7 @@ import runtime
 from common import Pair
 from console import Count, Fraction, NonNegative, Positive, Whole
 
-DRIFT_LIMIT = 0.3  # nats a token that the chosen answers may lose before we warn
+DRIFT_LIMIT = 0.2  # nats a token that the chosen answers may lose before we warn
 DRIFT_STEPS = 5  # averaged over, since one batch is noisy
 
 

@@ -7,11 +7,7 @@ batch's loss, so no split changes the gradient.
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import itertools
-import mmap
-import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -19,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+import cpu
 from console import Count, UserError
 
 _Item = TypeVar("_Item")
@@ -30,7 +27,7 @@ class Flags:
     """Memory and speed."""
 
     micro_batch_tokens: Count | None = None
-    """Tokens a forward pass: 4,096 on CUDA, else 512. It changes memory and speed, never the gradient."""
+    """Tokens a forward pass: 4,096 on CUDA, else 400 or more by the model's depth. It never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older cards), else fp32."""
     fsdp: bool = False
@@ -58,21 +55,23 @@ class Workers:
         auto = ("bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16") if cuda else "fp32"
         self.compute_dtype = _DTYPES[auto if flags.precision == "auto" else flags.precision]
         self.scaler = torch.amp.GradScaler(self.device.type, 2.0**10, enabled=self.compute_dtype == torch.float16)
-        self._budget = flags.micro_batch_tokens or (4096 if cuda else 512)
+        self._budget = flags.micro_batch_tokens or (4096 if cuda else 400)
         self._trained: list[nn.Module] = []
         self._pads = False
         self._is_filler = False
         self._records: list[dict[str, Tensor]] = []
 
-    def prepare(self, model: nn.Module) -> Any:
+    def prepare(self, model: Any) -> Any:
         """Put a model on the device: in DDP if it is trained, or sharded under --fsdp."""
         trained = any(weight.requires_grad for weight in model.parameters())
         self._pads |= trained and not getattr(model, "packed", True)
+        if trained and hasattr(model, "core") and not self.flags.micro_batch_tokens:
+            depth = getattr(model.core.config.get_text_config(), "num_hidden_layers", 32)
+            self._budget = max(self._budget, 6144 // max(depth, 6))  # a shallow model has few activations to keep
         if self.flags.fsdp:
             return self._shard(model)
         if self.count == 1 and self.device.type == "cpu":
-            _keep_freed_memory()
-            _use_sparse_lookups(model)
+            cpu.tune(model)
         if not trained or self.count == 1:
             return model.to(self.device)
         self._trained.append(self.accelerator.prepare_model(model.to(self.device), device_placement=False))
@@ -170,25 +169,3 @@ class Workers:
                 if weight.grad is not None:
                     weight.grad.mul_(max_norm / (float(norm) + 1e-6))
         return float(norm)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and faulting them in again takes a fifth of a step on a CPU."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc, size, page = ctypes.CDLL(None), 8 * 2**30, mmap.PAGESIZE
-    libc.mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap,
-    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink it,
-    libc.malloc.restype = ctypes.c_void_p
-    if block := libc.malloc(ctypes.c_size_t(size)):  # and back it with huge pages. Only those touched are taken.
-        libc.madvise(ctypes.c_void_p(block // page * page), ctypes.c_size_t(size), 14)  # MADV_HUGEPAGE
-        libc.free(ctypes.c_void_p(block))
-
-
-def _use_sparse_lookups(model: nn.Module) -> None:
-    """Add an embedding's few rows to its gradient, where autograd would fill and add a whole matrix each pass."""
-    for layer in model.modules():
-        if type(layer) is nn.Embedding and layer.weight.requires_grad:
-            layer.sparse = True
-            layer.weight.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", own.grad.to_dense()))

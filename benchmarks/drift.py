@@ -67,7 +67,7 @@ def main(source: Path = Path(random.__file__).parent) -> None:
         with tempfile.TemporaryDirectory() as folder:
             data, output = Path(folder, "pairs.jsonl"), Path(folder, "run")
             data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:320]))
-            flags = f"--model {_MODEL} --learning-rate 2e-5 --nll-weight {weight} --save-every 0".split()
+            flags = f"--model {_MODEL} --learning-rate 2e-5 --lr-schedule constant --nll-weight {weight} --save-every 0".split()
             command = [
                 sys.executable,
                 str(_ROOT / "dpo.py"),

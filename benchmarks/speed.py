@@ -60,18 +60,23 @@ def matmul_rate() -> float:
     return 2 * len(matrix) ** 3 / min(times)
 
 
+def random_qwen2(folder: Path, shape: dict[str, int]) -> str:
+    """Random weights with Qwen's vocabulary size, and a tokenizer of bytes."""
+    config = transformers.Qwen2Config(vocab_size=151936, num_key_value_heads=2, tie_word_embeddings=True, **shape)
+    transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder)
+    return str(folder)
+
+
 def gpu_model(folder: Path) -> str:
-    """Qwen2.5-0.5B or, with no Hub in reach, random weights of its shape and a tokenizer of bytes."""
+    """Qwen2.5-0.5B or, with no Hub in reach, its shape."""
     try:
         transformers.AutoConfig.from_pretrained("Qwen/Qwen2.5-0.5B")
         return "Qwen/Qwen2.5-0.5B"
     except OSError:
-        shape = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
-        shape |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
-        transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**shape)).save_pretrained(folder)
-        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder)
-        return str(folder)
+        shape = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
+        return random_qwen2(folder, shape)
 
 
 def example_pairs(path: Path) -> Path:
@@ -106,7 +111,7 @@ def make_job(script: str, config: Config, model: str | None, scratch: Path) -> d
         job["flags"] += ["--reward-label", "POSITIVE"]
     else:
         job["reward_model"] = str(scratch / "scorer")
-        _in_own_process(f"save_scorer({job['model']!r}, Path({job['reward_model']!r}))")
+        in_own_process(f"save_scorer({job['model']!r}, Path({job['reward_model']!r}))")
     if script == "ppo":
         job["flags"] += ["--value-model", job["reward_model"], "--ppo-epochs", "4"]
     else:
@@ -116,7 +121,7 @@ def make_job(script: str, config: Config, model: str | None, scratch: Path) -> d
     return job
 
 
-def _in_own_process(call: str) -> str:
+def in_own_process(call: str) -> str:
     """Peak memory is inherited by child processes, so this one must never hold a model."""
     code = f"from speed import *; print({call})"
     return subprocess.run([sys.executable, "-c", code], cwd=_HERE, check=True, capture_output=True, text=True).stdout
@@ -211,13 +216,13 @@ def compare(job: dict[str, Any], config: Config, limit: float) -> str:
 
 
 def main(config: Config) -> None:
-    limit = float(_in_own_process("matmul_rate()"))
+    limit = float(in_own_process("matmul_rate()"))
     print(f"matrix multiplication: {limit / 1e9:,.0f} GFLOP/s", flush=True)
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
         config.pairs = config.pairs or example_pairs(Path(scratch, "pairs.jsonl"))
         cuda = torch.cuda.is_available()
-        model = _in_own_process(f"gpu_model(Path({scratch!r}, 'model'))").splitlines()[-1] if cuda else None
+        model = in_own_process(f"gpu_model(Path({scratch!r}, 'model'))").splitlines()[-1] if cuda else None
         for script in config.scripts:
             print(script, flush=True)
             job = make_job(script, config, model, Path(scratch))
