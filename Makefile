@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo recipe test test-gpu lint bench
+.PHONY: demo recipe test test-gpu lint bench figures
 
 demo: .venv/installed
 	$(BIN)/python dpo.py --learning-rate 5e-5 --nll-weight 1 --epochs 2 --save-every 0
@@ -26,6 +26,12 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/speed.py $(if $(PAIRS),--pairs $(PAIRS)) $(if $(PROMPTS),--prompts $(PROMPTS)) \
 		--ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
+
+figures: .venv/installed
+	$(BIN)/python benchmarks/sentiment.py plot
+	$(BIN)/python examples/recipe.py --output-dir runs/figures
+	for stage in sft reward dpo; do cp runs/figures/$$stage/curves.png docs/figures/$$stage.png; done
+	cp runs/figures/results.png docs/figures/recipe.png
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

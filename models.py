@@ -199,18 +199,19 @@ def _pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
 
 
 class _TargetLogprob(torch.autograd.Function):
-    """log_softmax(logits)[target]. Its gradient is made in place, where autograd would need two more such arrays."""
+    """log_softmax(logits)[target]. It and its gradient overwrite the logits, where autograd would make three copies."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
-        ctx.save_for_backward(logprobs, targets)
-        return logprobs.gather(-1, targets)
+        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets)
+        total = logits.exp_().sum(-1, keepdim=True)
+        ctx.save_for_backward(logits, total, targets)
+        return picked - total.log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        logprobs, targets = ctx.saved_tensors
-        return logprobs.exp_().mul_(-grad).scatter_add_(-1, targets, grad), None  # grad * (one-hot - softmax)
+        exponentials, total, targets = ctx.saved_tensors
+        return exponentials.mul_(-grad / total).scatter_add_(-1, targets, grad), None  # grad * (one-hot - softmax)
 
 
 class Scorer(Model):

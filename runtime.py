@@ -320,7 +320,7 @@ class Run:
             sample = {key: None if value != value else value for key, value in sample.items()}  # JSON has no NaN
             self._samples.append(source | sample)
             if index < show:
-                parts = (f"{key}: {_brief(value)}" for key, value in sample.items())
+                parts = (f"{key}: {_brief(key, value)}" for key, value in sample.items())
                 console.say(f"  step {self.step} | " + " | ".join(parts))
 
     def warn_once(self, text: str) -> None:
@@ -400,7 +400,9 @@ def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
     return iter(lambda: list(itertools.islice(items, size)), [])
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, str):
-        return repr(value if len(value) <= 240 else f"{value[:80]} ... {value[-150:]}")
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+def _brief(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+    if key == "prompt":  # its end is what the completion answers
+        return repr(value if len(value) <= 80 else f"...{value[-77:]}")
+    return repr(value if len(value) <= 240 else f"{value[:237]}...")

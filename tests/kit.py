@@ -148,6 +148,10 @@ def preview(script, rows, **flags):
     return read_rows("run/preview.jsonl")
 
 
+def environment():
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+
+
 def python(*words, **options):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
 

@@ -151,7 +151,7 @@ for name in sys.argv[1:]:
     except data_files.UserError as error:
         print(error)
 """
-    done = kit.python("-c", code, *starts, env=os.environ | {"PYTHONPATH": str(kit.ROOT)})
+    done = kit.python("-c", code, *starts, env=kit.environment())
     assert done.stdout.count("longer than the limit") == 3, done.stderr
 
 

@@ -100,11 +100,7 @@ def test_a_failed_upload_keeps_the_model_and_the_advice_works(hub):
 
 def test_tracking_goes_on_in_the_same_run_after_a_resume():
     secret = "a" * 20 + "b" * 20
-    environment = os.environ | {
-        "WANDB_API_KEY": secret,
-        "HF_TOKEN": TOKEN,
-        "PYTHONPATH": f"{kit.ROOT}:{kit.ROOT / 'tests'}",
-    }
+    environment = kit.environment() | {"WANDB_API_KEY": secret, "HF_TOKEN": TOKEN}
     environment |= {f"WANDB_{name}_DIR": os.getcwd() for name in ("CACHE", "CONFIG", "DATA")}
     flags = {"model": kit.tiny(), "track": True, "resume": True, "save_every": 1}
     code = f"import kit\nfor steps in (1, 2): kit.train('ppo', max_steps=steps, **{flags})"
