@@ -58,16 +58,14 @@ def line_loss(model_name: str, pairs: list[dict[str, str]]) -> float:
 
 
 def main(source: Path = Path(random.__file__).parent) -> None:
-    """Args:
-    source: A folder of Python files.
-    """
     pairs = make_pairs(source, 320 + 100)
     print(f"start: held-out loss {line_loss(_MODEL, pairs[320:]):.2f}", flush=True)
     for weight in ("0", "1"):
         with tempfile.TemporaryDirectory() as folder:
             data, output = Path(folder, "pairs.jsonl"), Path(folder, "run")
             data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:320]))
-            flags = f"--model {_MODEL} --learning-rate 2e-5 --lr-schedule constant --nll-weight {weight} --save-every 0".split()
+            flags = f"--model {_MODEL} --learning-rate 2e-5 --lr-schedule constant --nll-weight {weight}".split()
+            flags += ["--save-every", "0"]
             command = [
                 sys.executable,
                 str(_ROOT / "dpo.py"),

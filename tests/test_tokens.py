@@ -62,7 +62,7 @@ def trained(tokenizer, tokens):
 
 
 @pytest.mark.parametrize("answer", ["4", "4" + EOS, "4" + EOS + EOS, f"4{EOS}\n"])
-@pytest.mark.parametrize("prompt", ["2+2=", "<s>2+2="])
+@pytest.mark.parametrize("prompt", ["2+2=", "<s>2+2=", "<s><s>2+2="])
 def test_one_bos_and_one_trained_terminator(prompt, answer):
     (row,) = kit.preview("dpo", [{"prompt": prompt, "chosen": answer, "rejected": "5"}], model=kit.tiny(bos="<s>"))
     assert row == {"prompt": "<s>2+2=", "chosen": "4" + EOS, "rejected": "5" + EOS}

@@ -1,0 +1,77 @@
+"""The manual's commands parse, its snippets run, and what it names exists."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+
+import console
+
+PAGES = {path.name: path.read_text() for path in [kit.ROOT / "README.md", *(kit.ROOT / "docs").glob("*.md")]}
+SCRIPTS = {name: importlib.import_module(name) for name in ("sft", "reward", "dpo", "ppo", "grpo")}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def test_every_command_parses():
+    shell = [block for page in PAGES for block in blocks(page, "sh")] + [(kit.ROOT / "Makefile").read_text()]
+    commands = re.findall(r"\s(sft|reward|dpo|ppo|grpo)(?:\.py)? (--.*)", "\n".join(shell).replace("\\\n", " "))
+    assert len(commands) > 15
+    for script, flags in commands:
+        assert console.parse(SCRIPTS[script].Config, shlex.split(flags, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_flags_tests_functions_and_links_exist(page):
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+    flags = {console.flag_name(name) for script in SCRIPTS.values() for name in console.flags(script.Config())}
+    assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help"}
+    tests = "".join(path.read_text() for path in (kit.ROOT / "tests").glob("test_*.py"))
+    assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))
+    if script := SCRIPTS.get(page.removesuffix(".md")):
+        assert all(hasattr(script, name) for name in re.findall(r"\$.*\| `(?!test_)(\w+)` \|$", prose, re.MULTILINE))
+    folder = kit.ROOT if page == "README.md" else kit.ROOT / "docs"
+    assert all((folder / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", prose))
+
+
+def test_the_notebook_snippet_raises_the_better_response():
+    (code,) = blocks("ppo.md", "python")
+    names = {}
+    exec(code.replace("distilbert/distilgpt2", kit.tiny("gpt2")), names)
+
+    def lead(model):
+        good, bad = (kit.naive_logprobs(model, names["queries"][0], ids).sum() for ids in names["responses"])
+        return good - bad
+
+    assert lead(kit.stock("rated")) > lead(kit.stock(kit.tiny("gpt2")))
+
+
+def test_the_readme_scores_a_chat_as_training_did():
+    kit.train("reward", dataset=kit.CHATS[:1], eval_dataset="rows.jsonl", output_dir="runs/reward")
+    (code,) = blocks("README.md", "python")
+    names = {}
+    exec(code, names)
+    assert names["score"] == pytest.approx(kit.read_rows("runs/reward/samples.jsonl")[-1]["chosen_score"], abs=1e-5)
+
+
+def test_the_new_loss_works_in_a_copy_of_dpo(monkeypatch):
+    source, diffs = (kit.ROOT / "dpo.py").read_text(), blocks("modify.md", "diff")
+    for diff in diffs:
+        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != skip) for skip in "+-")
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    assert sum(line[0] in "+-" for diff in diffs for line in diff.splitlines()) < 10
+    Path("anchored.py").write_text(source)
+    done = kit.python("anchored.py", *kit.arguments("dpo", loss="anchored", anchor=10), env=kit.environment())
+    assert done.returncode == 0, done.stderr
+    monkeypatch.syspath_prepend(".")
+    copy = vars(importlib.import_module("anchored"))
+    values = torch.tensor([[-6.0], [-9.0], [-5.0], [-5.0], [1.0], [1.0]])
+    config = copy["Config"](loss="anchored", anchor=3)
+    assert copy["preference_loss"](*values, config)[0].item() == pytest.approx(0.693147)  # a lead of 3, less 3
