@@ -41,7 +41,7 @@ print(f"{{time.perf_counter() - start:.1f}} s, {{peak / 1e9:.2f}} GB")
 """
 
 
-def main(pairs: Path, sizes: tuple[int, ...] = (20_000, 200_000), peer_sizes: tuple[int, ...] = (20_000,)) -> None:
+def main(pairs: Path, sizes: tuple[int, ...] = (20_000, 200_000)) -> None:
     rows = [json.loads(line) for line in pairs.read_text(encoding="utf-8").splitlines()]
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +50,7 @@ def main(pairs: Path, sizes: tuple[int, ...] = (20_000, 200_000), peer_sizes: tu
                 for number, row in zip(range(size), itertools.cycle(rows)):
                     file.write(json.dumps({side: f"{number}{row[side]}" for side in ("chosen", "rejected")}) + "\n")
             environment = os.environ | {"HF_ASSETS_CACHE": folder, "HF_DATASETS_CACHE": folder}
-            for label, code in [("first run", _OURS), ("second run", _OURS)] + [("TRL", _TRL)] * (size in peer_sizes):
+            for label, code in (("first run", _OURS), ("second run", _OURS), ("TRL", _TRL)):
                 command = [sys.executable, "-c", _FRAME.format(code), _MODEL, str(path)]
                 root = Path(__file__).resolve().parent.parent
                 done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=True)

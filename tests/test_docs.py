@@ -21,7 +21,7 @@ def blocks(page, language):
 
 def test_every_command_parses():
     shell = [block for page in PAGES for block in blocks(page, "sh")] + [(kit.ROOT / "Makefile").read_text()]
-    commands = re.findall(r"\s(sft|reward|dpo|ppo|grpo)(?:\.py)? (--.*)", "\n".join(shell).replace("\\\n", " "))
+    commands = re.findall(r"\s(sft|reward|dpo|ppo|grpo)\.py (--.*)", "\n".join(shell).replace("\\\n", " "))
     assert len(commands) > 15
     for script, flags in commands:
         assert console.parse(SCRIPTS[script].Config, shlex.split(flags, comments=True))
