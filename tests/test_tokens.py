@@ -86,7 +86,7 @@ def test_real_templates_train_each_answer_and_its_terminator_alone(name):
     text, whole = trained(tokenizer, tokens), tokenizer.decode(tokens.ids)
     assert f"First.{end}" in text and text.endswith(f"Second.{end}") and text.count(end) == 2
     assert not any(word in text for word in ("MARKER", "QUESTION", "user", "assistant", "model"))
-    assert f"{end}\n" not in text.replace("\n</think>", "")
+    assert f"{end}\n" not in text.replace("\n</think>", "</think>")
     rendering = tokenizer.hf.apply_chat_template([*messages[:3], chat("", "Second.")[1]], tokenize=False)
     assert whole == rendering.rstrip("\n")
     assert tokens.ids.count(tokenizer.hf.bos_token_id) == bool(tokenizer.hf.bos_token)
