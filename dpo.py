@@ -113,7 +113,7 @@ def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> tuple[Tensor, T
     batch = common.collate_pairs(pairs)
     chosen, rejected = policy(batch).chunk(2)  # (B, T) each, 0 on padding
 
-    # The loss leaves out the terminator: a model soon learns to stop, and that gain would hide a loss on the text.
+    # The third value is only watched, for drift. It omits the terminator, whose quick gain would hide a loss on text.
     is_text = batch.answer_mask[: len(pairs)].roll(-1, dims=1) & (torch.arange(chosen.shape[1]) < chosen.shape[1] - 1)
     return chosen.sum(1), rejected.sum(1), -(chosen * is_text).sum(1) / is_text.sum(1).clamp(min=1)
 

@@ -248,12 +248,13 @@ def update(
                 optimizer.step()
             history.append({name: x.sum().item() for name, x in workers.collect().items()} | {"grad_norm": grad_norm})
 
-    return {name: sum(each[name] for each in history) / len(history) for name in history[0]} | {
+    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    unexplained = (returns - old_values)[mask].var(correction=0) / returns[mask].var(correction=0)
+    return metrics | {
         "kl": kl.sum(1).mean().item(),
         "kl_coef": kl_coef,
         "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
-        "explained_variance": 1
-        - ((returns - old_values)[mask].var(correction=0) / returns[mask].var(correction=0)).item(),
+        "explained_variance": 1 - unexplained.item(),
     }
 
 
