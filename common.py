@@ -21,6 +21,7 @@ class Tokens:
 
     ids: list[int]
     scored: list[bool]
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's others, such as a weight
 
     @classmethod
     def join(cls, prompt: list[int], answer: list[int]) -> Tokens:
@@ -54,6 +55,7 @@ class Pair:
     rejected: Tokens
     margin: float = 0.0
     row: int = 0  # where it stands in the user's file
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's others, such as a weight
 
     @property
     def size(self) -> int:

@@ -20,6 +20,10 @@ class UserError(Exception):
     """A mistake that the user can mend. It is shown without a traceback."""
 
 
+class StepError(UserError):
+    """A step cannot go on, though the weights are sound. It is raised on every process, so that they can be saved."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Range:
     wording: str

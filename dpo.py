@@ -27,6 +27,7 @@ import runtime
 from common import Pair
 from console import Count, Fraction, NonNegative, Positive, Whole
 
+REFERENCE_FREE = {"simpo"}  # losses that take the reference's log-probs as 0, so none are computed
 DRIFT_LIMIT = 0.2  # nats a token that the chosen answers may lose before we warn
 DRIFT_STEPS = 5  # averaged over, since one batch is noisy
 
@@ -100,35 +101,28 @@ def preference_loss(
     return loss, config.beta * chosen_ratio, config.beta * rejected_ratio
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
+    peak = config.learning_rate if peak is None else peak
     if steps_done < config.warmup_steps:
-        return config.learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
     decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    return config.learning_rate * decay[config.lr_schedule]
+    return peak * decay[config.lr_schedule]
 
 
 def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed log-probs of the chosen and of the rejected answers, and the chosen ones' mean token loss: (B,)."""
-    batch = common.collate_pairs(pairs)
-    chosen, rejected = policy(batch).chunk(2)  # (B, T) each, 0 on padding
-
-    # Only watched, for drift. It omits the terminator, whose quick gain would hide a loss on the text.
-    text_length = batch.answer_mask[: len(pairs)].sum(1) - 1
-    is_text = torch.arange(chosen.shape[1]) < text_length[:, None]
-    text_loss = -(chosen * is_text).sum(1) / text_length.clamp(min=1)
-    return chosen.sum(1), rejected.sum(1), text_loss
+    """The summed log-probs of the chosen and of the rejected answers, and `_text_loss` for the log: (B,) each."""
+    chosen, rejected = policy(common.collate_pairs(pairs)).chunk(2)  # (B, T) each, 0 on padding
+    return chosen.sum(1), rejected.sum(1), _text_loss(chosen, pairs)
 
 
-@torch.no_grad()
 def add_to_reference(
     reference: dict[str, list[float]], policy: models.Policy, pairs: list[Pair], workers: parallel.Workers
 ) -> None:
     """Store the untrained policy's `answer_logprobs` of any pair that is new."""
     if new := [pair for pair in pairs if pair.key not in reference]:
-        for micro_batch in workers.micro_batches(new):
-            workers.record(logprobs=torch.stack(answer_logprobs(policy, micro_batch), dim=1))
-        reference.update(zip([pair.key for pair in new], workers.collect()["logprobs"].tolist(), strict=True))
+        logprobs = workers.map(lambda micro_batch: answer_logprobs(policy, micro_batch), new)
+        reference.update(zip([pair.key for pair in new], torch.stack(logprobs, dim=1).tolist(), strict=True))
 
 
 def forward(
@@ -136,7 +130,7 @@ def forward(
 ) -> dict[str, Tensor]:
     """Each pair's loss and metrics: (B,). `mean_length` is that of the whole batch's chosen answers."""
     chosen, rejected, text_loss = answer_logprobs(policy, pairs)
-    stored = [[0.0, 0.0, math.nan] if config.loss == "simpo" else reference[pair.key] for pair in pairs]
+    stored = [[0.0, 0.0, math.nan] if config.loss in REFERENCE_FREE else reference[pair.key] for pair in pairs]
     ref_chosen, ref_rejected, ref_text_loss = torch.tensor(stored).unbind(1)
     chosen_length, rejected_length = torch.tensor([[sum(p.chosen.scored), sum(p.rejected.scored)] for p in pairs]).T
 
@@ -161,7 +155,14 @@ def mean_chosen_length(pairs: list[Pair]) -> float:
     return sum(sum(pair.chosen.scored) for pair in pairs) / len(pairs)
 
 
-def _warn_of_drift(drifts: list[float], run: runtime.Run) -> None:
+def _text_loss(chosen: Tensor, pairs: list[Pair]) -> Tensor:
+    """The chosen answers' mean token loss, without the terminator, whose quick gain would hide a drift: (B,)."""
+    text_length = torch.tensor([sum(pair.chosen.scored) - 1 for pair in pairs])
+    is_text = torch.arange(chosen.shape[1]) < text_length[:, None]
+    return -(chosen * is_text).sum(1) / text_length.clamp(min=1)
+
+
+def _warn_of_drift(drifts: list[float], run: runtime.TrainingRun) -> None:
     """DPO only asks for a lead, so it can win by making both answers less likely."""
     if sum(drifts[-DRIFT_STEPS:]) / DRIFT_STEPS > DRIFT_LIMIT:
         run.warn_once(
@@ -170,58 +171,76 @@ def _warn_of_drift(drifts: list[float], run: runtime.Run) -> None:
         )
 
 
-@torch.no_grad()
 def evaluate(
-    policy: models.Policy, pairs: list[Pair], config: Config, workers: parallel.Workers, run: runtime.Run
+    policy: models.Policy, pairs: list[Pair], config: Config, workers: parallel.Workers, run: runtime.TrainingRun
 ) -> None:
-    mean_length = mean_chosen_length(pairs)
-    for micro_batch in workers.micro_batches(pairs):
-        workers.record(**forward(policy, run.state["reference"], micro_batch, mean_length, config))
-    run.log(workers.collect())
+    reference, mean_length = run.state["reference"], mean_chosen_length(pairs)
+    run.log(workers.map(lambda micro_batch: forward(policy, reference, micro_batch, mean_length, config), pairs))
     run.log_samples(models.sample_answers(policy, workers, [pair.chosen for pair in pairs[:3]]))
 
 
 def main(config: Config) -> None:
+    config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)
-    run = runtime.Run("dpo", config, workers, train, evals)
+    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
-    optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=config.weight_decay, fused=True)
+    weights = policy.parameters()
+    optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    peaks = [group["lr"] for group in optimizer.param_groups]
 
     # The policy is still the reference here: a checkpoint is only loaded by `run.start`.
     reference = run.state.setdefault("reference", {})
-    if config.loss != "simpo":
-        for dataset in evals.values():
-            add_to_reference(reference, policy, list(dataset), workers)
+    if config.loss not in REFERENCE_FREE:
+        for held_out in evals.values():
+            add_to_reference(reference, policy, list(held_out), workers)
         for pairs in run.look_ahead("reference"):
             add_to_reference(reference, policy, pairs, workers)
-
     run.start(optimizer, policy)
-    for held_out in run.evaluations():
-        evaluate(policy, held_out, config, workers, run)
-
     drifts: list[float] = []
-    for pairs in run.steps():
-        optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
-        optimizer.zero_grad()
-        mean_length = mean_chosen_length(pairs)
-        for micro_batch in workers.micro_batches(pairs):
-            results = forward(policy, reference, micro_batch, mean_length, config)
-            workers.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
-            workers.record(**results)
-        grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
-        if math.isfinite(grad_norm):
-            optimizer.step()
 
-        results = workers.collect()
-        run.log(results | {"grad_norm": grad_norm, "learning_rate": rate})
-        drifts.append(results["chosen_drift"].mean().item())
-        _warn_of_drift(drifts, run)
-        for held_out in run.evaluations():
-            evaluate(policy, held_out, config, workers, run)
+    def evaluate_all() -> None:
+        for name, held_out in evals.items():
+            run.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with run.evaluating(name):
+                evaluate(policy, list(held_out), config, workers, run)
+
+    if run.step == 0:
+        evaluate_all()
+        run.report()
+    with run.stoppable():
+        for step, pairs in run.batches():
+            run.seed(step)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+
+            optimizer.zero_grad()
+            mean_length = mean_chosen_length(pairs)
+            split = workers.split(pairs)
+            for micro_batch in split:
+                results = forward(policy, reference, micro_batch, mean_length, config)
+                split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
+                split.keep(**results)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+
+            results = split.gather()
+            run.log(results | {"grad_norm": grad_norm} | runtime.learning_rates(optimizer))
+            run.check_gradient(grad_norm)
+            drifts.append(results["chosen_drift"].mean().item())
+            _warn_of_drift(drifts, run)
+            if run.eval_due(step):
+                evaluate_all()
+            run.report()
+            if run.save_due(step):
+                run.save()
+            if run.stop_requested():
+                run.save_and_exit()
     run.finish()
 
 

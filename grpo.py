@@ -13,7 +13,7 @@ Shapes: B episodes, G of them in a group, T tokens in the longest response.
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ import runtime
 import scoring
 from common import Batch, Prompt, Tokens
 from console import Count, NonNegative, Positive, Whole
-from data_tokens import Tokenizer
+from data import Tokenizer
 
 
 @dataclass
@@ -128,12 +128,13 @@ def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
     return mask / (mask[minibatch].sum() if config.loss_mean == "token" else len(minibatch) * config.max_new_tokens)
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
+    peak = config.learning_rate if peak is None else peak
     if steps_done < config.warmup_steps:
-        return config.learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
     decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    return config.learning_rate * decay[config.lr_schedule]
+    return peak * decay[config.lr_schedule]
 
 
 @dataclass
@@ -159,64 +160,48 @@ def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.
     return Learner(policy, reference, optimizer, tokenizer, workers)
 
 
-@torch.no_grad()
 def measure(model: models.Policy, batch: Batch, config: Config, workers: parallel.Workers) -> Tensor:
     """A model's log-probs, before any update: (B, T)."""
-    for rows in workers.micro_batches(range(len(batch.sizes)), batch.sizes):
-        workers.record(logprobs=model(batch[rows], config.temperature))
-    return workers.collect()["logprobs"]
+    return workers.map(lambda rows: model(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes)
 
 
-def rollout(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
-) -> tuple[list[list[int]], Tensor]:
-    """A response to each prompt, and its score: (B,), NaN where no reward applies."""
-    # 1. Sample, at the temperature and with nothing else.
-    queries = [prompt.ids for prompt in prompts]
-    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
-
-    # 2. Score.
+def score(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], responses: list[list[int]], config: Config
+) -> tuple[Tensor, dict[str, Any]]:
+    """Each response's score, (B,) with NaN where no reward applies, and metrics."""
     scores, each_reward = rewards(prompts, responses)
     ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
-    return responses, scores
+    return scores, {"score": scores, "ended": ended, "length": [len(each) for each in responses]} | each_reward
 
 
-def update(
-    learner: Learner, queries: list[list[int]], responses: list[list[int]], scores: Tensor, config: Config
-) -> dict[str, float]:
-    """One GRPO step on episodes that come group after group. Gives the metrics."""
-    workers, optimizer = learner.workers, learner.optimizer
-    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, workers))
-    mask = batch.answer_mask
-
-    # 3. Every token of a response gets the response's advantage.
+def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config) -> dict[str, float]:
+    """Take clipped steps on episodes that come group after group, with an advantage each. Gives metrics."""
+    workers, optimizer, mask = learner.workers, learner.optimizer, batch.answer_mask
     old_logprobs = measure(learner.policy, batch, config, workers)
     ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
-    advantages = group_advantages(scores, config)[:, None]  # (B, 1)
 
-    # 4. Take several clipped steps on the same episodes. A group stays together, and so shares its prompt.
-    groups = torch.arange(len(mask)).view(-1, config.group_size)
+    groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     history = []
     for _ in range(config.ppo_epochs):
         for picked in torch.randperm(len(groups)).tensor_split(min(config.num_minibatches, len(groups))):
             minibatch = groups[picked].flatten().tolist()
             optimizer.zero_grad()
             weights = token_weights(mask, minibatch, config)
-            for rows in workers.micro_batches(minibatch, batch[minibatch].sizes):
+            split = workers.split(minibatch, batch[minibatch].sizes)
+            for rows in split:
                 logprobs = learner.policy(batch[rows], config.temperature)
-                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows], config)
+                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows, None], config)
                 terms["loss"] = terms["policy_loss"]
                 if ref_logprobs is not None:
                     terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                workers.backward(shares["loss"].sum())
-                workers.record(**shares)
+                split.backward(shares["loss"].sum())
+                split.keep(**shares)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            history.append({name: x.sum().item() for name, x in workers.collect().items()} | {"grad_norm": grad_norm})
+            history.append({name: x.sum().item() for name, x in split.gather().items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:
@@ -227,8 +212,27 @@ def update(
     }
 
 
+def rollout(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
+) -> tuple[list[list[int]], Tensor]:
+    """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
+    queries = [prompt.ids for prompt in prompts]
+    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
+    scores, metrics = score(learner, rewards, prompts, responses, config)
+    run.log(metrics)
+    return responses, scores
+
+
+def update(
+    learner: Learner, queries: list[list[int]], responses: list[list[int]], scores: Tensor, config: Config
+) -> dict[str, float]:
+    """Stages 3 and 4 in one call, on episodes from anywhere."""
+    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
+    return optimize(learner, batch, group_advantages(scores, config), config)
+
+
 def evaluate(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
     responses, scores = rollout(learner, rewards, prompts, config, run)
     if learner.reference:
@@ -241,32 +245,64 @@ def evaluate(
 
 
 def main(config: Config) -> None:
+    config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    run = runtime.Run("grpo", config, workers, train, evals, rows_per_step=config.batch_size // config.group_size)
+    groups = config.batch_size // config.group_size
+    batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
+    run = runtime.TrainingRun("grpo", config, config.run, config.weights, batches, evals, workers)
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, run)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers)
     learner = build(config, tokenizer, workers)
-    run.start(learner.optimizer, learner.policy)
-    for held_out in run.evaluations():
-        evaluate(learner, rewards, held_out, config, run)
+    optimizer, peaks = learner.optimizer, [group["lr"] for group in learner.optimizer.param_groups]
+    run.start(optimizer, learner.policy)
 
-    for distinct_prompts in run.steps():
-        learner.optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
-        prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
-        responses, scores = rollout(learner, rewards, prompts, config, run)
-        metrics = update(learner, [prompt.ids for prompt in prompts], responses, scores, config)
-        if metrics["equal_groups"] >= 0.9:
-            run.warn_once(
-                "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too hard "
-                "or too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
-            )
+    def evaluate_all() -> None:
+        for name, held_out in evals.items():
+            run.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with run.evaluating(name):
+                evaluate(learner, rewards, list(held_out), config, run)
 
-        run.log(metrics | {"learning_rate": rate})
-        run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
-        for held_out in run.evaluations():
-            evaluate(learner, rewards, held_out, config, run)
+    if run.step == 0:
+        evaluate_all()
+        run.report()
+    with run.stoppable():
+        for step, distinct_prompts in run.batches():
+            run.seed(step)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+
+            # 1. Sample, at the temperature and with nothing else.
+            prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
+            queries = [prompt.ids for prompt in prompts]
+            responses = models.sample(learner.policy, workers, queries, config.max_new_tokens, config.temperature)
+
+            # 2. Score.
+            scores, score_metrics = score(learner, rewards, prompts, responses, config)
+
+            # 3. Advantages. Every token of a response gets the response's.
+            advantages = group_advantages(scores, config)  # (B,)
+
+            # 4. Update.
+            batch = common.collate(list(map(Tokens.join, queries, responses)))
+            metrics = optimize(learner, batch, advantages, config)
+            if metrics["equal_groups"] >= 0.9:
+                run.warn_once(
+                    "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too "
+                    "hard or too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
+                )
+
+            run.log(score_metrics | metrics | runtime.learning_rates(optimizer))
+            run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
+            run.check_gradient(metrics["grad_norm"])
+            if run.eval_due(step):
+                evaluate_all()
+            run.report()
+            if run.save_due(step):
+                run.save()
+            if run.stop_requested():
+                run.save_and_exit()
     run.finish()
 
 

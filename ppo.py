@@ -27,7 +27,7 @@ import runtime
 import scoring
 from common import Batch, Prompt, Tokens
 from console import Count, Fraction, NonNegative, Positive, Whole
-from data_tokens import Tokenizer
+from data import Tokenizer
 
 
 @dataclass
@@ -141,12 +141,13 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
     return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2))
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
+    peak = config.learning_rate if peak is None else peak
     if steps_done < config.warmup_steps:
-        return config.learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
     decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    return config.learning_rate * decay[config.lr_schedule]
+    return peak * decay[config.lr_schedule]
 
 
 @dataclass
@@ -159,6 +160,17 @@ class Learner:
     optimizer: torch.optim.Optimizer
     tokenizer: Tokenizer
     workers: parallel.Workers
+
+
+@dataclass
+class Experience:
+    """Episodes as the policy and the critic saw them before any update. The tensors are (B, T)."""
+
+    batch: Batch
+    logprobs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
 
 
 def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
@@ -187,79 +199,92 @@ def forward(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Ten
     return logprobs, learner.critic(states)[..., 0].cpu()
 
 
-@torch.no_grad()
 def measure(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor, Tensor]:
     """Log-probs, values and each token's KL from the reference, before any update: (B, T) each."""
-    for rows in learner.workers.micro_batches(range(len(batch.sizes)), batch.sizes):
+
+    def measure_rows(rows: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         logprobs, values = forward(learner, batch[rows], config)
-        kl = logprobs - learner.reference(batch[rows], config.temperature)
-        learner.workers.record(logprobs=logprobs, values=values, kl=kl)
-    results = learner.workers.collect()
-    return results["logprobs"], results["values"], results["kl"]
+        return logprobs, values, logprobs - learner.reference(batch[rows], config.temperature)
+
+    return learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
 
 
-def rollout(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
-) -> tuple[list[list[int]], Tensor]:
-    """A response to each prompt, and its score: (B,), NaN where no reward applies."""
-    # 1. Sample, at the temperature and with nothing else.
-    queries = [prompt.ids for prompt in prompts]
-    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
-
-    # 2. Score.
+def score(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], responses: list[list[int]], config: Config
+) -> tuple[Tensor, dict[str, Any]]:
+    """Each response's score, (B,) with NaN where no reward applies, and metrics."""
     scores, each_reward = rewards(prompts, responses)
     ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
+    return scores, {"score": scores, "ended": ended, "length": [len(each) for each in responses]} | each_reward
+
+
+def estimate_advantages(
+    learner: Learner, batch: Batch, scores: Tensor, kl_coef: float, config: Config
+) -> tuple[Experience, dict[str, float]]:
+    """Put the KL into the reward, and turn rewards into advantages. Also gives metrics."""
+    mask = batch.answer_mask
+    logprobs, values, kl = measure(learner, batch, config)
+    advantages = gae(token_rewards(scores, kl, mask, kl_coef), values, mask, config.gamma, config.gae_lambda)
+    returns = advantages + values
+    unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
+    return Experience(batch, logprobs, values, whiten(advantages, mask), returns), {
+        "kl": kl.sum(1).mean().item(),
+        "kl_coef": kl_coef,
+        "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
+        "explained_variance": 1 - unexplained.item(),
+    }
+
+
+def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, float]:
+    """Take several clipped steps on the same episodes. Gives their mean metrics."""
+    workers, optimizer, mask = learner.workers, learner.optimizer, old.batch.answer_mask
+    history = []
+    for _ in range(config.ppo_epochs):
+        for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
+            optimizer.zero_grad()
+            weights = mask / mask[minibatch].sum()  # a mean over the minibatch's tokens, however it is split
+            split = workers.split(minibatch.tolist(), old.batch[minibatch.tolist()].sizes)
+            for rows in split:
+                logprobs, values = forward(learner, old.batch[rows], config)
+                terms = policy_loss(logprobs, old.logprobs[rows], old.advantages[rows], config)
+                terms["value_loss"] = value_loss(values, old.values[rows], old.returns[rows], config.value_clip_range)
+                terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
+                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                split.backward(shares["loss"].sum())
+                split.keep(**shares)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+            history.append({name: x.sum().item() for name, x in split.gather().items()} | {"grad_norm": grad_norm})
+    return {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+
+
+def rollout(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
+) -> tuple[list[list[int]], Tensor]:
+    """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
+    queries = [prompt.ids for prompt in prompts]
+    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
+    scores, metrics = score(learner, rewards, prompts, responses, config)
+    run.log(metrics)
     return responses, scores
 
 
 def update(
     learner: Learner, queries: Any, responses: Any, scores: Any, config: Config, kl_coef: float | None = None
 ) -> dict[str, float]:
-    """One PPO step on episodes from anywhere: token ids as lists or tensors, and a score each. Gives metrics."""
-    workers, optimizer = learner.workers, learner.optimizer
-    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, workers))
-    scores, mask = scoring.as_scores(scores, len(responses)), batch.answer_mask
+    """Stages 3 and 4 in one call, on episodes from anywhere: token ids as lists or tensors, and a score each."""
+    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
     kl_coef = config.kl_coef if kl_coef is None else kl_coef
-
-    # 3. Put the KL into the reward, and turn rewards into advantages.
-    old_logprobs, old_values, kl = measure(learner, batch, config)
-    advantages = gae(token_rewards(scores, kl, mask, kl_coef), old_values, mask, config.gamma, config.gae_lambda)
-    returns = advantages + old_values
-    advantages = whiten(advantages, mask)
-
-    # 4. Take several clipped steps on the same episodes.
-    history = []
-    for _ in range(config.ppo_epochs):
-        for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
-            optimizer.zero_grad()
-            weights = mask / mask[minibatch].sum()  # a mean over the minibatch's tokens, however it is split
-            for rows in workers.micro_batches(minibatch.tolist(), batch[minibatch.tolist()].sizes):
-                logprobs, values = forward(learner, batch[rows], config)
-                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows], config)
-                terms["value_loss"] = value_loss(values, old_values[rows], returns[rows], config.value_clip_range)
-                terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
-                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                workers.backward(shares["loss"].sum())
-                workers.record(**shares)
-            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
-            if math.isfinite(grad_norm):
-                optimizer.step()
-            history.append({name: x.sum().item() for name, x in workers.collect().items()} | {"grad_norm": grad_norm})
-
-    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
-    unexplained = (returns - old_values)[mask].var(correction=0) / returns[mask].var(correction=0)
-    return metrics | {
-        "kl": kl.sum(1).mean().item(),
-        "kl_coef": kl_coef,
-        "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
-        "explained_variance": 1 - unexplained.item(),
-    }
+    experience, metrics = estimate_advantages(
+        learner, batch, scoring.as_scores(scores, len(responses)), kl_coef, config
+    )
+    return optimize(learner, experience, config) | metrics
 
 
 def evaluate(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
     responses, scores = rollout(learner, rewards, prompts, config, run)
     batch = common.collate([Tokens.join(prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)])
@@ -269,32 +294,61 @@ def evaluate(
 
 
 def main(config: Config) -> None:
+    config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    run = runtime.Run("ppo", config, workers, train, evals, rows_per_step=config.batch_size)
+    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
+    run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers)
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, run)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers)
     learner = build(config, tokenizer, workers)
-    run.start(learner.optimizer, learner.policy, critic=learner.critic)
-    for held_out in run.evaluations():
-        evaluate(learner, rewards, held_out, config, run)
+    optimizer, peaks = learner.optimizer, [group["lr"] for group in learner.optimizer.param_groups]
+    run.start(optimizer, learner.policy, critic=learner.critic)
 
-    for prompts in run.steps():
-        learner.optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
-        kl_coef = run.state.get("kl_coef", config.kl_coef)
-        responses, scores = rollout(learner, rewards, prompts, config, run)
-        rows = scores.isfinite().nonzero()[:, 0].tolist()  # an episode that no reward applies to teaches nothing
-        metrics = update(
-            learner, [prompts[i].ids for i in rows], [responses[i] for i in rows], scores[rows], config, kl_coef
-        )
-        if config.kl_target:
-            run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
+    def evaluate_all() -> None:
+        for name, held_out in evals.items():
+            run.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with run.evaluating(name):
+                evaluate(learner, rewards, list(held_out), config, run)
 
-        run.log(metrics | {"learning_rate": rate})
-        run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
-        for held_out in run.evaluations():
-            evaluate(learner, rewards, held_out, config, run)
+    if run.step == 0:
+        evaluate_all()
+        run.report()
+    with run.stoppable():
+        for step, prompts in run.batches():
+            run.seed(step)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+
+            # 1. Sample, at the temperature and with nothing else.
+            queries = [prompt.ids for prompt in prompts]
+            responses = models.sample(learner.policy, workers, queries, config.max_new_tokens, config.temperature)
+
+            # 2. Score.
+            scores, score_metrics = score(learner, rewards, prompts, responses, config)
+
+            # 3. Advantages. An episode that no reward applies to teaches nothing.
+            rows = scores.isfinite().nonzero()[:, 0].tolist()
+            batch = common.collate([Tokens.join(queries[row], responses[row]) for row in rows])
+            kl_coef = run.state.get("kl_coef", config.kl_coef)
+            experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
+
+            # 4. Update.
+            metrics |= optimize(learner, experience, config)
+            if config.kl_target:
+                run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
+
+            run.log(score_metrics | metrics | runtime.learning_rates(optimizer))
+            run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
+            run.check_gradient(metrics["grad_norm"])
+            if run.eval_due(step):
+                evaluate_all()
+            run.report()
+            if run.save_due(step):
+                run.save()
+            if run.stop_requested():
+                run.save_and_exit()
     run.finish()
 
 

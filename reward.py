@@ -73,12 +73,13 @@ def win_rate(lead: Tensor) -> Tensor:
     return ((lead.sign() + 1) / 2).mean()
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
+    peak = config.learning_rate if peak is None else peak
     if steps_done < config.warmup_steps:
-        return config.learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
     decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    return config.learning_rate * decay[config.lr_schedule]
+    return peak * decay[config.lr_schedule]
 
 
 def forward(model: models.Scorer, pairs: list[Pair], config: Config) -> dict[str, Tensor]:
@@ -100,13 +101,10 @@ def summarize(loss: Tensor, chosen: Tensor, rejected: Tensor) -> dict[str, Tenso
     }
 
 
-@torch.no_grad()
 def evaluate(
-    model: models.Scorer, pairs: list[Pair], config: Config, workers: parallel.Workers, run: runtime.Run
+    model: models.Scorer, pairs: list[Pair], config: Config, workers: parallel.Workers, run: runtime.TrainingRun
 ) -> None:
-    for micro_batch in workers.micro_batches(pairs):
-        workers.record(**forward(model, micro_batch, config))
-    results = workers.collect()
+    results = workers.map(lambda micro_batch: forward(model, micro_batch, config), pairs)
     run.log(summarize(**results))
 
     # A model that does no better than one of these rules may have learned nothing but length.
@@ -126,32 +124,54 @@ def evaluate(
 
 
 def main(config: Config) -> None:
+    config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
-    run = runtime.Run("reward", config, workers, train, evals)
+    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    run = runtime.TrainingRun("reward", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
     model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
+    weights = model.parameters()
+    optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    peaks = [group["lr"] for group in optimizer.param_groups]
     run.start(optimizer, model)
-    for held_out in run.evaluations():
-        evaluate(model, held_out, config, workers, run)
 
-    for pairs in run.steps():
-        optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
-        optimizer.zero_grad()
-        for micro_batch in workers.micro_batches(pairs):
-            results = forward(model, micro_batch, config)
-            workers.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
-            workers.record(**results)
-        grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
-        if math.isfinite(grad_norm):
-            optimizer.step()
+    def evaluate_all() -> None:
+        for name, held_out in evals.items():
+            run.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with run.evaluating(name):
+                evaluate(model, list(held_out), config, workers, run)
 
-        run.log(summarize(**workers.collect()) | {"grad_norm": grad_norm, "learning_rate": rate})
-        for held_out in run.evaluations():
-            evaluate(model, held_out, config, workers, run)
+    if run.step == 0:
+        evaluate_all()
+        run.report()
+    with run.stoppable():
+        for step, pairs in run.batches():
+            run.seed(step)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+
+            optimizer.zero_grad()
+            split = workers.split(pairs)
+            for micro_batch in split:
+                results = forward(model, micro_batch, config)
+                split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
+                split.keep(**results)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+
+            run.log(summarize(**split.gather()) | {"grad_norm": grad_norm} | runtime.learning_rates(optimizer))
+            run.check_gradient(grad_norm)
+            if run.eval_due(step):
+                evaluate_all()
+            run.report()
+            if run.save_due(step):
+                run.save()
+            if run.stop_requested():
+                run.save_and_exit()
     run.finish()
 
 

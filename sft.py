@@ -68,55 +68,76 @@ def sft_loss(logprobs: Tensor, batch_tokens: int) -> Tensor:
     return -logprobs.sum(1) / batch_tokens
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
+    peak = config.learning_rate if peak is None else peak
     if steps_done < config.warmup_steps:
-        return config.learning_rate * steps_done / config.warmup_steps
+        return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
     decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
-    return config.learning_rate * decay[config.lr_schedule]
+    return peak * decay[config.lr_schedule]
 
 
-@torch.no_grad()
-def evaluate(policy: models.Policy, sequences: list[Tokens], workers: parallel.Workers, run: runtime.Run) -> None:
+def evaluate(
+    policy: models.Policy, sequences: list[Tokens], workers: parallel.Workers, run: runtime.TrainingRun
+) -> None:
     tokens = sum(sum(sequence.scored) for sequence in sequences)
-    for micro_batch in workers.micro_batches(sequences):
-        workers.record(loss=sft_loss(policy(common.collate(micro_batch)), tokens))
-    loss = workers.collect()["loss"].sum()
+    loss = workers.map(lambda micro_batch: sft_loss(policy(common.collate(micro_batch)), tokens), sequences).sum()
     run.log({"loss": loss, "perplexity": loss.exp()})
     run.log_samples(models.sample_answers(policy, workers, sequences[:3]))
 
 
 def main(config: Config) -> None:
+    config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_texts(config.source, tokenizer)
-    run = runtime.Run("sft", config, workers, train, evals)
+    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    run = runtime.TrainingRun("sft", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
-    optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=config.weight_decay, fused=True)
+    weights = policy.parameters()
+    optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    peaks = [group["lr"] for group in optimizer.param_groups]
     run.start(optimizer, policy)
-    for held_out in run.evaluations():
-        evaluate(policy, held_out, workers, run)
 
-    for sequences in run.steps():
-        optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
-        optimizer.zero_grad()
-        tokens = sum(sum(sequence.scored) for sequence in sequences)
-        for micro_batch in workers.micro_batches(sequences):
-            logprobs = policy(common.collate(micro_batch))  # (B, T), 0 on padding
-            loss = sft_loss(logprobs, tokens)
-            workers.backward(loss.sum())
-            workers.record(loss=loss)
-        grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
-        if math.isfinite(grad_norm):
-            optimizer.step()
+    def evaluate_all() -> None:
+        for name, held_out in evals.items():
+            run.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with run.evaluating(name):
+                evaluate(policy, list(held_out), workers, run)
 
-        run.log(
-            {"loss": workers.collect()["loss"].sum(), "tokens": tokens, "grad_norm": grad_norm, "learning_rate": rate}
-        )
-        for held_out in run.evaluations():
-            evaluate(policy, held_out, workers, run)
+    if run.step == 0:
+        evaluate_all()
+        run.report()
+    with run.stoppable():
+        for step, sequences in run.batches():
+            run.seed(step)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+
+            optimizer.zero_grad()
+            tokens = sum(sum(sequence.scored) for sequence in sequences)
+            split = workers.split(sequences)
+            for micro_batch in split:
+                logprobs = policy(common.collate(micro_batch))  # (B, T), 0 on padding
+                loss = sft_loss(logprobs, tokens)
+                split.backward(loss.sum())
+                split.keep(loss=loss)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+
+            run.log({"loss": split.gather()["loss"].sum(), "tokens": tokens, "grad_norm": grad_norm})
+            run.log(runtime.learning_rates(optimizer))
+            run.check_gradient(grad_norm)
+            if run.eval_due(step):
+                evaluate_all()
+            run.report()
+            if run.save_due(step):
+                run.save()
+            if run.stop_requested():
+                run.save_and_exit()
     run.finish()
 
 

@@ -17,12 +17,12 @@ import torch
 import console
 import runtime
 
-_STEPS = runtime.Run.steps
+_BATCHES = runtime.TrainingRun.batches
 
 
-def profiled_steps(run: runtime.Run) -> Iterator[list[Any]]:
+def profiled_batches(run: runtime.TrainingRun) -> Iterator[tuple[int, list[Any]]]:
     with torch.profiler.profile() as profile:
-        yield from _STEPS(run)
+        yield from _BATCHES(run)
     times = {
         event.key: event.self_device_time_total if torch.cuda.is_available() else event.self_cpu_time_total
         for event in profile.key_averages()
@@ -33,5 +33,5 @@ def profiled_steps(run: runtime.Run) -> Iterator[list[Any]]:
 
 if __name__ == "__main__":
     script = importlib.import_module(sys.argv[1])
-    with mock.patch.object(runtime.Run, "steps", profiled_steps):
+    with mock.patch.object(runtime.TrainingRun, "batches", profiled_batches):
         script.main(console.parse(script.Config, sys.argv[2:]))

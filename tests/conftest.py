@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 # Set before any library reads them: the tests need no network, and leave the user's caches and logins alone.
@@ -22,7 +23,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_folder_on_the_cpu(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])  # for edited copies of the scripts
     if not request.node.get_closest_marker("curves"):  # drawing them takes longer than a tiny run
-        monkeypatch.setattr("sharing.draw_curves", lambda folder: None)
+        monkeypatch.setattr("runtime._sharing.draw_curves", lambda folder: None)
     if not os.environ.get("PLAINRLHF_TEST_GPU"):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -116,7 +117,7 @@ def arguments(script, **flags):
     """A command line for a short run on a tiny model. Keywords are flags; None removes one."""
     defaults = {"model": None if "model" in flags else tiny(), "output_dir": "run", "save_every": 0}
     defaults |= {"learning_rate": 1e-3, "batch_size": 4, "max_steps": 2}
-    if script in ("ppo", "grpo"):
+    if script.split("_")[0] in ("ppo", "grpo"):  # a copy is called ppo_something
         defaults |= {"max_new_tokens": 6, "batch_size": 8}
         defaults["reward_fn"] = None if "reward_model" in flags else f"{REWARDS}:vowels"
     flags = defaults | flags
@@ -141,6 +142,30 @@ def train(script, **flags):
     config = configure(script, **flags)
     importlib.import_module(script).main(config)
     return read_rows(Path(config.run.output_dir, "metrics.jsonl"))
+
+
+def edited(script, name, *replacements):
+    """Write a copy of a script to the current folder, with (old, new) replaced. Gives the module's name."""
+    source = (ROOT / f"{script}.py").read_text()
+    for old, new in replacements:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path(f"{script}_{name}.py").write_text(source)
+    sys.modules.pop(f"{script}_{name}", None)
+    importlib.invalidate_caches()
+    return f"{script}_{name}"
+
+
+def worked_edits():
+    """Each edit in docs/modify.md by its heading, as the script and its replacements."""
+    edits = {}
+    for heading, diff in re.findall(
+        r"### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modify.md").read_text(), re.DOTALL
+    ):
+        hunks = [hunk.splitlines(True) for hunk in diff.split("@@ ")[1:]]
+        sides = [["".join(line[1:] for line in hunk[1:] if line[0] != skip) for skip in "+-"] for hunk in hunks]
+        edits[re.sub(r"\W", "_", heading.lower())] = (hunks[0][0].removesuffix(".py\n"), sides)
+    return edits
 
 
 def preview(script, rows, **flags):
@@ -196,7 +221,7 @@ def gradients():
     seen = []
 
     def keep(optimizer, args, kwargs):
-        trained = [weight for weight in optimizer.param_groups[0]["params"] if weight.requires_grad]
+        trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         grads = [w.grad.full_tensor() if hasattr(w.grad, "full_tensor") else w.grad for w in trained]
         seen.append(torch.cat([grad.flatten().cpu() for grad in grads]))
 

@@ -3,11 +3,10 @@
 import importlib
 import re
 import shlex
-from pathlib import Path
+import textwrap
 
 import kit
 import pytest
-import torch
 
 import console
 
@@ -60,18 +59,15 @@ def test_the_readme_scores_a_chat_as_training_did():
     assert names["score"] == pytest.approx(kit.read_rows("runs/reward/samples.jsonl")[-1]["chosen_score"], abs=1e-5)
 
 
-def test_the_new_loss_works_in_a_copy_of_dpo(monkeypatch):
-    source, diffs = (kit.ROOT / "dpo.py").read_text(), blocks("modify.md", "diff")
-    for diff in diffs:
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != skip) for skip in "+-")
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    assert sum(line[0] in "+-" for diff in diffs for line in diff.splitlines()) < 10
-    Path("anchored.py").write_text(source)
-    done = kit.python("anchored.py", *kit.arguments("dpo", loss="anchored", anchor=10), env=kit.environment())
-    assert done.returncode == 0, done.stderr
-    monkeypatch.syspath_prepend(".")
-    copy = vars(importlib.import_module("anchored"))
-    values = torch.tensor([[-6.0], [-9.0], [-5.0], [-5.0], [1.0], [1.0]])
-    config = copy["Config"](loss="anchored", anchor=3)
-    assert copy["preference_loss"](*values, config)[0].item() == pytest.approx(0.693147)  # a lead of 3, less 3
+def test_the_readme_shows_dpos_loop_as_it_is():
+    (loop,) = blocks("README.md", "py")
+    assert textwrap.indent(loop, "    ") in (kit.ROOT / "dpo.py").read_text()
+
+
+def test_every_call_that_a_script_makes_is_explained():
+    sources = "".join((kit.ROOT / f"{name}.py").read_text() for name in SCRIPTS)
+    calls = re.findall(
+        r"\b(?:run|workers|split|common|console|data|models|parallel|runtime|scoring)\.\w+(?=\()", sources
+    )
+    assert len(calls) > 100
+    assert {call for call in calls if f"`{call}" not in PAGES["modify.md"]} == set()

@@ -13,8 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import data_files
-import data_tokens
+import data
 from console import UserError
 
 ROWS = [
@@ -58,7 +57,7 @@ FILES = {
 
 
 def read(name, **flags):
-    decode = data_tokens.load(kit.tiny()).decode
+    decode = data._tokens.load(kit.tiny()).decode
     pairs = kit.load_pairs(name, **flags)
     return [(decode(pair.chosen.ids[:-1]), decode(pair.rejected.ids[:-1]), pair.margin) for pair in pairs]
 
@@ -109,7 +108,7 @@ def test_any_text_comes_back_from_a_file(cells, form):
     rows = [{"prompt": "x" + first, "chosen": second} for first, second in cells]
     path = Path("any.json" if form == "json" else "any.csv")
     path.write_bytes((json.dumps(rows, ensure_ascii=False) if form == "json" else table(rows, delimiter=form)).encode())
-    source = data_files.Source(str(path), None, "train", None, False, {"prompt", "chosen"}.__contains__)
+    source = data._files.Source(str(path), None, "train", None, False, {"prompt", "chosen"}.__contains__)
     assert [row for _, _, row in source] == rows
 
 
@@ -142,7 +141,8 @@ def test_a_huge_row_is_refused_under_a_memory_cap():
     for name, start in starts.items():
         Path(name).write_bytes(gzip.compress(start) + gzip.compress(b"a" * 2**24) * 24)  # 400 MB
     code = """
-import resource, sys, data_files
+import resource, sys
+from data import _files as data_files
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 200 * 2**20,) * 2)
 for name in sys.argv[1:]:
@@ -158,7 +158,7 @@ for name in sys.argv[1:]:
 def test_a_second_run_does_not_tokenize_and_a_change_is_never_stale(monkeypatch):
     first = kit.preview("dpo", kit.CHATS[:2])
     with monkeypatch.context() as patch:
-        patch.delattr(data_tokens.Tokenizer, "encode_answers")
+        patch.delattr(data.Tokenizer, "encode_answers")
         assert kit.preview("dpo", "rows.jsonl") == first
 
     stamp = os.stat("rows.jsonl")

@@ -22,7 +22,7 @@ PADDED = ["gemma2", "lfm2", "bloom"]
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("kind", [*kit.DECODERS, "mistral", "gemma3_text", "granite", "cohere", *PADDED])
 def test_logprobs_and_gradients_equal_the_naive_ones(kind, checkpointing, monkeypatch, capsys):
-    monkeypatch.setattr(models, "_LOGITS_PER_CHUNK", 420 * 16)
+    monkeypatch.setattr(models._networks, "_LOGITS_PER_CHUNK", 420 * 16)
     folder, pairs = kit.tiny(kind), kit.load_pairs(kit.PAIRS[:3], kit.tiny(kind))
     policy = kit.load_policy(folder, gradient_checkpointing=checkpointing)
     naive = kit.stock(folder, attn_implementation="eager")
@@ -64,7 +64,7 @@ def test_any_mix_of_shared_prompts_equals_each_alone(kind, rows):
 
 
 def test_a_prompt_is_computed_once_and_the_head_sees_answers_in_chunks(monkeypatch):
-    monkeypatch.setattr(models, "_LOGITS_PER_CHUNK", 420 * 4)
+    monkeypatch.setattr(models._networks, "_LOGITS_PER_CHUNK", 420 * 4)
     policy, tokens, chunks, kept = kit.load_policy(kit.tiny()), [], [], []
     policy.core.get_input_embeddings().register_forward_hook(lambda _, inputs, out: tokens.append(inputs[0].numel()))
     policy.core.lm_head.register_forward_hook(lambda _, inputs, out: chunks.append(len(out)))
@@ -76,9 +76,42 @@ def test_a_prompt_is_computed_once_and_the_head_sees_answers_in_chunks(monkeypat
     assert kept.count((4, 420)) == 1  # the other chunks' logits are recomputed
 
 
+def policy_with_an_unknown_head(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(models.Policy, "_logits", lambda self, states: self.core.lm_head(states))
+        return kit.load_policy(kit.tiny("granite"))
+
+
+@pytest.mark.parametrize("knows_head", [True, False])
+def test_a_function_of_two_models_logits_equals_the_naive_one(knows_head, monkeypatch):
+    monkeypatch.setattr(models._networks, "_LOGITS_PER_CHUNK", 420 * 2)
+    policy = kit.load_policy(kit.tiny("granite")) if knows_head else policy_with_an_unknown_head(monkeypatch)
+    other, sequences = kit.load_policy(kit.tiny("gpt2")), [Tokens.join([5, 6], [7, 8, 9, 3]), Tokens.join([4], [7])]
+    sizes, kept = [], []
+
+    def kl(logits, others):
+        sizes.append(len(logits))
+        return (logits.softmax(-1) * (logits.log_softmax(-1) - others.log_softmax(-1))).sum(-1)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda x: x):
+        logprobs, values = policy(common.collate(sequences), 0.7, of_logits=kl, beside=other)
+    assert sizes == [2, 2, 1]
+    assert not knows_head or (2, 420) not in kept  # only the last chunk's logits wait for the backward pass
+    (values.sum() + logprobs.sum()).backward()
+
+    stocks = kit.stock(kit.tiny("granite")), kit.stock(kit.tiny("gpt2"))
+    for row, tokens in enumerate(sequences):
+        expected = kl(
+            *(each(torch.tensor([tokens.ids])).logits[0, len(tokens.prompt) - 1 : -1] / 0.7 for each in stocks)
+        )
+        torch.testing.assert_close(values[row, : len(expected)], expected)
+        (expected.sum() + kit.naive_logprobs(stocks[0], tokens.prompt, tokens.answer, 0.7).sum()).backward()
+    torch.testing.assert_close(kit.flat_gradient(policy), kit.flat_gradient(stocks[0]), atol=1e-5, rtol=1e-4)
+    assert not values[1, 1:].any() and all(weight.grad is None for weight in other.parameters())
+
+
 def test_an_unknown_head_falls_back(monkeypatch, capsys):
-    monkeypatch.setattr(models.Policy, "_logits", lambda self, states: self.core.lm_head(states))
-    policy = kit.load_policy(kit.tiny("granite"))
+    policy = policy_with_an_unknown_head(monkeypatch)
     assert "unusual head" in capsys.readouterr().out
     expected = kit.naive_logprobs(kit.stock(kit.tiny("granite")), [5, 6], [7, 8])
     torch.testing.assert_close(policy(common.collate([Tokens.join([5, 6], [7, 8])]))[0], expected)
@@ -144,8 +177,8 @@ def test_small_updates_survive_a_model_stored_in_bf16(precision):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_gradient_that_is_not_finite_is_never_applied(script, monkeypatch):
-    backward = kit.parallel.Workers.backward
-    monkeypatch.setattr(kit.parallel.Workers, "backward", lambda self, loss: backward(self, loss * math.nan))
+    backward = kit.parallel.Workers.add_gradients
+    monkeypatch.setattr(kit.parallel.Workers, "add_gradients", lambda self, loss: backward(self, loss * math.nan))
     with kit.gradients() as steps, pytest.raises(console.UserError, match="no finite gradient"):
         kit.train(script)
     assert not steps

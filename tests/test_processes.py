@@ -6,16 +6,11 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import kit
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from test_resume import assert_same_run
-
-import parallel
 
 pytestmark = pytest.mark.xdist_group("processes")
 # Nine rows in batches of 4: the last batch has one row, so one process has none.
@@ -150,17 +145,3 @@ def test_accelerate_launch_as_two_nodes():
             node.terminate()
     losses = [line["loss"] for line in kit.read_rows("run/metrics.jsonl")]
     assert losses == pytest.approx([line["loss"] for line in kit.train("dpo", output_dir="alone")], abs=1e-4)
-
-
-@given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(1, 4), st.integers(1, 200))
-def test_work_is_shared_by_tokens_in_equal_numbers_of_passes(sizes, count, budget):
-    workers, shares, passes = parallel.Workers(parallel.Flags(budget)), [], set()
-    for rank in range(count):
-        workers.count, workers.accelerator = count, SimpleNamespace(process_index=rank)
-        batches = [(rows, workers._is_filler) for rows in workers.micro_batches(range(len(sizes)), sizes)]
-        assert all(len(rows) == 1 or sum(sizes[row] for row in rows) <= budget for rows, _ in batches)
-        shares.append([row for rows, is_filler in batches if not is_filler for row in rows])
-        passes.add(len(batches))
-    assert [row for share in shares for row in share] == list(range(len(sizes)))
-    assert len(passes) == 1
-    assert max(sum(sizes[row] for row in share) for share in shares) <= sum(sizes) / count + max(sizes)

@@ -15,7 +15,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import ppo
 import runtime
 from console import UserError
 
@@ -34,14 +33,14 @@ def in_child(action):
 
 def stopped_in_step(step, number, script, **flags):
     def action():
-        log = runtime.Run.log
+        log = runtime.TrainingRun.log
 
         def log_and_signal(run, metrics):
             if run.step == step:
                 os.kill(os.getpid(), number)
             log(run, metrics)
 
-        runtime.Run.log = log_and_signal
+        runtime.TrainingRun.log = log_and_signal
         kit.train(script, **flags)
 
     return in_child(action)
@@ -179,9 +178,8 @@ def test_a_run_keeps_the_default_that_it_started_with(capsys):
     shutil.copytree(FIXTURE, ".", dirs_exist_ok=True)
     flags = json.loads(Path("flags.json").read_text())
     for max_steps in (4, 5):  # the second reads the run.json that the first wrote
-        config = kit.configure("ppo", resume=True, **flags | {"max_steps": max_steps})
-        ppo.main(config)
-        assert config.kl_coef == json.loads(Path("run/run.json").read_text())["flags"]["kl_coef"] == 0.05
+        kit.train("ppo", resume=True, **flags | {"max_steps": max_steps})
+        assert json.loads(Path("run/run.json").read_text())["flags"]["kl_coef"] == 0.05
         assert "--kl-coef stays 0.05" in capsys.readouterr().out
 
 

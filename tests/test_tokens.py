@@ -12,9 +12,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from kit import EOS
 
-import data_tokens
+import data
 from console import UserError
-from data_layouts import Row
+from data._layouts import Row
 
 _CHATML = {"specials": ("<|im_start|>", "<|im_end|>")}
 _LLAMA = {"specials": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), "bos": "<|begin_of_text|>"}
@@ -46,9 +46,9 @@ def model_with(name):
 @functools.cache
 def tokenizer_with(name):
     if name in TEMPLATES:
-        return data_tokens.load(model_with(name))
+        return data.load_tokenizer(model_with(name))
     if name == "bytes":
-        return data_tokens.load(kit.tiny(bos="<s>"))
+        return data.load_tokenizer(kit.tiny(bos="<s>"))
     backend = tokenizers.SentencePieceBPETokenizer(unk_token="<unk>")  # adds a first space, and has unknown letters
     backend.train_from_iterator(
         [pair["chosen"] for pair in kit.PAIRS], 200, special_tokens=["<unk>", EOS], show_progress=False

@@ -1,24 +1,19 @@
-"""The processes of a run, and how a batch is shared out among them and over forward passes.
-
-Every process holds the whole batch and computes a share of it. A loss summed over micro-batches and processes is the
-batch's loss, so no split changes the gradient.
-"""
+"""This process and the others: its device, its precision, and models and gradients across them."""
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-import cpu
-import cpu_layers
 from console import Count, UserError
+from parallel import _cpu, _cpu_layers
+from parallel._released import ImplicitSplit
+from parallel._split import Split
 
 _Item = TypeVar("_Item")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +31,7 @@ class Flags:
     """Shard weights, gradients and optimizer state over the processes."""
 
 
-class Workers:
+class Workers(ImplicitSplit):
     """This process, and its view of the others."""
 
     def __init__(self, flags: Flags) -> None:
@@ -49,6 +44,7 @@ class Workers:
         self.accelerator = accelerate.Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[ddp])
         self.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.count, self.is_main = self.accelerator.num_processes, self.accelerator.is_main_process
+        self.rank: int = self.accelerator.process_index
         if flags.fsdp and self.count == 1:
             raise UserError("--fsdp needs several processes. Start with: torchrun --nproc-per-node N SCRIPT ...")
         if self.accelerator.distributed_type in ("FSDP", "DEEPSPEED"):
@@ -60,8 +56,7 @@ class Workers:
         self._budget = flags.micro_batch_tokens or (4096 if cuda else 1024)
         self._trained: list[nn.Module] = []
         self._pads = False
-        self._is_filler = False
-        self._records: list[dict[str, Tensor]] = []
+        self.open_splits: list[Split[Any]] = []  # the outermost first
 
     def prepare(self, model: Any) -> Any:
         """Put a model on the device: in DDP if it is trained, or sharded under --fsdp."""
@@ -70,7 +65,7 @@ class Workers:
         if self.flags.fsdp:
             return self._shard(model)
         if self.count == 1 and self.device.type == "cpu":
-            cpu.tune(model)
+            _cpu.tune(model)
         if not trained or self.count == 1:
             return model.to(self.device)
         self._trained.append(self.accelerator.prepare_model(model.to(self.device), device_placement=False))
@@ -84,8 +79,8 @@ class Workers:
         layer_types = getattr(getattr(model, "core", None), "_no_split_modules", None) or []
         for module in [*(layer for layer in model.modules() if type(layer).__name__ in layer_types), model]:
             fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        if hasattr(model, "generate"):
-            fsdp.register_fsdp_forward_method(model, "generate")
+        for method in getattr(model, "entry_points", ()):
+            fsdp.register_fsdp_forward_method(model, method)
         return model
 
     @staticmethod
@@ -109,61 +104,41 @@ class Workers:
                 module.set_reshard_after_forward(True, recurse=False)
                 module.reshard()
 
-    def micro_batches(
-        self, items: Sequence[_Item], sizes: Sequence[int] | None = None, budget: int = 1
-    ) -> Iterator[list[_Item]]:
-        """This process's share of the items, in runs of at most `budget` times --micro-batch-tokens tokens.
-
-        Every process takes the same number of passes, or they would wait for each other for ever. One that runs out
-        repeats the shortest item, and `backward` and `record` discard the result.
-        """
+    def split(self, items: Sequence[_Item], sizes: Sequence[int] | None = None, budget: int = 1) -> Split[_Item]:
+        """Micro-batches of at most `budget` times --micro-batch-tokens. `sizes` are the items' tokens, or `.size`."""
         sizes = [item.size for item in items] if sizes is None else sizes  # type: ignore[attr-defined]
-        shares: list[list[int]] = [[] for _ in range(self.count)]
-        total = sum(sizes)
-        for index, end in enumerate(itertools.accumulate(sizes)):
-            shares[int((end - sizes[index] / 2) / total * self.count)].append(index)  # equal shares of the tokens
-        plans = [self._even_runs(share, sizes, budget * self._budget) for share in shares]
-        mine, passes = plans[self.accelerator.process_index], max(map(len, plans))
-        self._records = []
-        for number in range(passes):
-            self._is_filler = number >= len(mine)
-            with contextlib.ExitStack() as stack:
-                for model in self._trained if number < passes - 1 else []:  # DDP sums gradients in the last pass alone
-                    stack.enter_context(self.accelerator.no_sync(model))
-                yield [items[index] for index in ([sizes.index(min(sizes))] if self._is_filler else mine[number])]
+        return Split(self, items, sizes, budget * self._budget, self._pads)
 
-    def _even_runs(self, indices: list[int], sizes: Sequence[int], limit: int) -> list[list[int]]:
-        """As few runs as the limit allows, and then the longest as short as can be, since it sets the peak memory."""
+    @torch.no_grad()
+    def map(
+        self,
+        function: Callable[[list[_Item]], Any],
+        items: Sequence[_Item],
+        sizes: Sequence[int] | None = None,
+        budget: int = 1,
+    ) -> Any:
+        """`function(items)` with no gradient, in micro-batches. It gives a tensor, or a tuple or a dict of them."""
+        split = self.split(items, sizes, budget)
+        for micro_batch in split:
+            result = function(micro_batch)
+            parts = result if isinstance(result, tuple) else (result,)
+            split.keep(**(result if isinstance(result, dict) else {str(i): part for i, part in enumerate(parts)}))
+        whole = split.gather()
+        if isinstance(result, dict):
+            return whole
+        return tuple(whole.values()) if isinstance(result, tuple) else whole["0"]
 
-        def fill(most: int) -> list[list[int]]:
-            runs: list[list[int]] = []
-            longest = total = 0
-            for index in indices:
-                longest, total = max(longest, sizes[index]), total + sizes[index]
-                if runs and (longest * (len(runs[-1]) + 1) if self._pads else total) <= most:
-                    runs[-1].append(index)
-                else:
-                    runs.append([index])
-                    longest = total = sizes[index]
-            return runs
+    @contextlib.contextmanager
+    def without_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for model in self._trained:
+                stack.enter_context(self.accelerator.no_sync(model))
+            yield
 
-        fewest = len(fill(limit))
-        return fill(bisect.bisect_left(range(limit), True, key=lambda most: len(fill(most)) <= fewest))
-
-    def backward(self, loss: Tensor) -> None:
-        weight = 0 if self._is_filler else self.count  # DDP and FSDP average over the processes, and we want the sum
-        with cpu_layers.adding_in_place():
-            self.accelerator.backward(self.scaler.scale(loss.to(self.device) * weight))
-
-    def record(self, **values: Tensor) -> None:
-        """Keep results of the current micro-batch, a row for each item."""
-        if not self._is_filler:
-            self._records.append({name: value.detach().cpu() for name, value in values.items()})
-
-    def collect(self) -> dict[str, Tensor]:
-        """What all processes recorded in the last round of micro-batches, in the items' order."""
-        records = [record for share in self.gather(self._records) for record in share]
-        return {name: torch.cat([record[name] for record in records]) for name in records[0]}
+    def add_gradients(self, loss: Tensor) -> None:
+        summed = loss.to(self.device) * self.count  # DDP and FSDP average over the processes
+        with _cpu_layers.adding_in_place():
+            self.accelerator.backward(self.scaler.scale(summed))
 
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, the main one's first."""

@@ -1,14 +1,14 @@
-"""Log-probs, scores and samples from a model.
+"""A policy and a scorer: a transformers model, read at the answer's positions.
 
-Inputs and results live on the CPU: they are a few numbers a token, and the scripts need not know about devices.
-Shapes: N sequences, L tokens in the longest, T tokens in the longest answer, M answer tokens in all, H hidden size.
+Shapes: N sequences, L tokens in the longest, T tokens in the longest answer, M answer tokens in all, H hidden size,
+V tokens in the vocabulary.
 """
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -17,39 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 import common
 import console
-import data_tokens
-import loading
-import packing
 from common import Batch, Tokens
-from console import Whole
-from data_tokens import Tokenizer
-from parallel import Workers
+from data import Tokenizer
+from models import _packing
 
-_Model = TypeVar("_Model", bound=nn.Module)
 _LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
-_SAMPLING_BUDGET = 16  # times --micro-batch-tokens: a KV cache is far smaller than a backward pass's activations
-
-
-@dataclass
-class Flags:
-    """The model, and which of its weights are trained."""
-
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hub id or a folder: a full model, or a LoRA adapter to train further."""
-    chat_template: str | None = None
-    """A Jinja file, or another model whose template to use. Tokens that it needs are added."""
-    lora_rank: Whole = 0
-    """Train a LoRA adapter of this rank instead of all weights."""
-    lora_targets: list[str] = field(default_factory=list)
-    """The layers to adapt, as in: q_proj v_proj. All linear layers by default."""
-    merge_lora: bool = False
-    """Save the merged model instead of the adapter."""
-    load_in_4bit: bool = False
-    """QLoRA: keep the frozen weights in 4 bits. Needs bitsandbytes."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass: less memory, about a third more time."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with a model."""
+_Head = Callable[[Tensor], Tensor]
 
 
 class Model(nn.Module):
@@ -76,7 +49,7 @@ class Model(nn.Module):
 
     def _hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
         if self.packed:
-            return packing.hidden_states(self.core.base_model, batch, wanted)
+            return _packing.hidden_states(self.core.base_model, batch, wanted)
         hidden = self.core.base_model(**self._inputs(batch), use_cache=False).last_hidden_state  # (N, L, H)
         return hidden[wanted[:, : hidden.shape[1]]]
 
@@ -84,7 +57,7 @@ class Model(nn.Module):
     def _try_packing(self) -> None:
         """Take the fast path if it gives the plain path's result on a small batch."""
         expected = self._hidden(_PROBE, _PROBE.scored)
-        self.packed = packing.enable(self.core)
+        self.packed = _packing.enable(self.core)
         try:
             self.packed = self.packed and _agree(self._hidden(_PROBE, _PROBE.scored), expected)
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # its layers are wired otherwise
@@ -117,37 +90,73 @@ def _by_answer(values: Tensor, batch: Batch) -> Tensor:
 class Policy(Model):
     """A causal language model."""
 
+    entry_points = ("generate", "_features")  # beside `forward`: FSDP gathers the weights for these
+
     def __init__(self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype) -> None:
         super().__init__(hf, tokenizer, compute_dtype)
+        self._knows_head = True  # while it is checked
         self._knows_head = self._check_head()
         if self._knows_head:
             self._try_packing()
         else:
             console.say(f"{self.core.config.model_type} has an unusual head: using plain padding, which is slower.")
 
-    def forward(self, batch: Batch, temperature: float = 1.0, return_states: bool = False) -> Any:
-        """The log-prob of each answer token, 0 on padding: (N, T). If asked, also the states that predict them."""
-        wanted, targets = _before_answer(batch), batch.input_ids[batch.scored].to(self.core.device)
+    def forward(
+        self,
+        batch: Batch,
+        temperature: float = 1.0,
+        return_states: bool = False,
+        of_logits: Callable[..., Tensor] | None = None,
+        beside: Any = None,
+    ) -> Any:
+        """The log-prob of each answer token, 0 on padding: (N, T). Then, in a tuple, whichever of these are asked for:
+
+        - with `return_states`, the states that predict the tokens: (N, T, H);
+        - `of_logits(logits)`, which turns (M, V) into (M, ...) and has gradients: (N, T, ...). It gets fp32 logits over
+          the temperature, a chunk at a time. With `beside`, a second policy, it also gets that one's, as constants.
+        """
+        if beside is not None and not of_logits:
+            raise ValueError("`beside` names a second model for `of_logits`, which is missing")
+        targets = batch.input_ids[batch.scored].to(self.core.device)
         with self._autocast():
-            if self._knows_head:
-                states = self._hidden(batch, wanted)  # (M, H)
-                size = max(1, _LOGITS_PER_CHUNK // self.core.get_input_embeddings().weight.shape[0])
-                *early, last = zip(states.split(size), targets.split(size), strict=True)
-                # Logits are recomputed in the backward pass, one chunk at a time. It starts with the last.
-                parts = [checkpoint(self._chunk, *chunk, temperature, use_reentrant=False) for chunk in early]
-                logprobs = torch.cat([*parts, self._chunk(*last, temperature)])
-            else:
-                output = self.core(**self._inputs(batch), use_cache=False, output_hidden_states=True)
-                wanted = wanted[:, : output.logits.shape[1]]
-                states, logprobs = output.hidden_states[-1][wanted], _pick(output.logits[wanted], targets, temperature)
-        logprobs = _by_answer(logprobs, batch).cpu()
-        return (logprobs, _by_answer(states.float(), batch)) if return_states else logprobs
+            sources = [] if beside is None else [getattr(beside, "module", beside)._as_constant(batch)]
+            states, features = self._predict(batch)
+            sources.insert(0, (features, self._logits))
+            size = max(1, _LOGITS_PER_CHUNK // self.core.get_input_embeddings().weight.shape[0])
+            *early, last = zip(targets.split(size), *(each.split(size) for each, _ in sources), strict=True)
+            read = functools.partial(_read_chunk, [head for _, head in sources], temperature, of_logits)
+            # Logits are recomputed in the backward pass, one chunk at a time. It starts with the last.
+            parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in early] + [read(*last)]
+        logprobs, *extra = (_by_answer(torch.cat(each), batch).cpu() for each in zip(*parts, strict=True))
+        extra = [_by_answer(states.float(), batch), *extra] if return_states else extra
+        return (logprobs, *extra) if extra else logprobs
 
-    def _chunk(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return _pick(self._logits(states), targets, temperature)
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The states before the answer tokens, (M, H), and what `_logits` takes: the same, or the finished logits."""
+        wanted = _before_answer(batch)
+        if self._knows_head:
+            states = self._hidden(batch, wanted)
+            return states, states
+        output = self.core(**self._inputs(batch), use_cache=False, output_hidden_states=True)
+        wanted = wanted[:, : output.logits.shape[1]]
+        return output.hidden_states[-1][wanted], output.logits[wanted]
 
-    def _logits(self, states: Tensor) -> Tensor:
-        config, logits = self.core.config.get_text_config(), self.core.get_output_embeddings()(states)
+    @torch.no_grad()
+    def _as_constant(self, batch: Batch) -> tuple[Tensor, _Head]:
+        """For another model's chunks. They are read outside our own forward pass, where FSDP has sharded the head."""
+        features, head = self._features(batch), self.core.get_output_embeddings()
+        whole = {name: getattr(each, "full_tensor", each.detach)() for name, each in head.named_parameters()}
+        return features, functools.partial(
+            self._logits, head=functools.partial(torch.func.functional_call, head, whole)
+        )
+
+    def _features(self, batch: Batch) -> Tensor:
+        return self._predict(batch)[1]
+
+    def _logits(self, states: Tensor, head: _Head | None = None) -> Tensor:
+        if not self._knows_head:
+            return states.clone()  # the caller overwrites them
+        config, logits = self.core.config.get_text_config(), (head or self.core.get_output_embeddings())(states)
         if (scale := (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)) != 1:
             logits = logits * scale
         if cap := getattr(config, "final_logit_softcapping", None):
@@ -193,9 +202,16 @@ class Policy(Model):
         return tokens.cpu()
 
 
-def _pick(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    logits = logits.float() if temperature == 1 else logits.float() / temperature
-    return _TargetLogprob.apply(logits, targets[:, None])[:, 0]
+def _read_chunk(
+    heads: list[_Head], temperature: float, of_logits: Callable[..., Tensor] | None, targets: Tensor, *features: Tensor
+) -> tuple[Tensor, ...]:
+    logits = [head(each).float() for head, each in zip(heads, features, strict=True)]
+    logits = logits if temperature == 1 else [each / temperature for each in logits]
+    if not of_logits:
+        return (_TargetLogprob.apply(logits[0], targets[:, None])[:, 0],)
+    logprobs = logits[0].log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+    with torch.autocast(targets.device.type, enabled=False):
+        return logprobs, of_logits(*logits)
 
 
 class _TargetLogprob(torch.autograd.Function):
@@ -235,61 +251,3 @@ class Scorer(Model):
             states = self._hidden(batch, _before_answer(batch) if per_token else last)
             scores = self.core.score(states)[:, self._label].float()
         return (_by_answer(scores, batch) if per_token else scores).cpu()
-
-
-def load_tokenizer(flags: Flags) -> Tokenizer:
-    return data_tokens.load(flags.model, "--model", flags.chat_template, flags.trust_remote_code)
-
-
-def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
-    hf = loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
-    return Policy(hf, tokenizer, workers.compute_dtype)
-
-
-def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
-    hf = loading.load(flags.model, "--model", "SEQ_CLS", flags, tokenizer, workers)
-    return Scorer(hf, tokenizer, workers.compute_dtype)
-
-
-def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
-    """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
-    own = data_tokens.load(name, "--value-model", trust_remote_code=flags.trust_remote_code)
-    ours, theirs = tokenizer.hf.get_vocab(), own.hf.get_vocab()
-    if not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
-        raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
-    hf = loading.load(name, "--value-model", "SEQ_CLS", flags, max(own, tokenizer, key=lambda t: len(t.hf)), workers)
-    critic = Scorer(hf, tokenizer, workers.compute_dtype)
-    if not critic.is_decoder:
-        raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
-    return critic
-
-
-def frozen_copy(model: _Model) -> _Model:
-    """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
-    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    shared[id(model.tokenizer)] = model.tokenizer
-    return copy.deepcopy(model, shared).requires_grad_(False).eval()
-
-
-@torch.no_grad()
-def sample(
-    policy: Any, workers: Workers, prompts: list[list[int]], max_new_tokens: int, temperature: float = 1.0
-) -> list[list[int]]:
-    """A response to each prompt, with its stop id if it ended. Every process gets all of them."""
-    draws = torch.rand(len(prompts), max_new_tokens)  # drawn ahead, so that no split of the work changes a sample
-    sizes = [len(prompt) + max_new_tokens for prompt in prompts]
-    with workers.for_sampling(policy) as unwrapped:
-        for rows in workers.micro_batches(range(len(prompts)), sizes, budget=_SAMPLING_BUDGET):
-            workers.record(tokens=unwrapped.generate([prompts[row] for row in rows], draws[rows], temperature))
-    return [[token for token in row if token >= 0] for row in workers.collect()["tokens"].tolist()]
-
-
-def sample_answers(policy: Any, workers: Workers, sequences: list[Tokens]) -> list[dict[str, str]]:
-    """Short answers to the prompts of some sequences, as text for the log."""
-    tokenizer, prompts = workers.unwrap(policy).tokenizer, [sequence.prompt for sequence in sequences]
-    room = min(48, tokenizer.max_length - max(map(len, prompts)))
-    answers = sample(policy, workers, prompts, room, temperature=0.7)
-    return [
-        {"prompt": tokenizer.decode(prompt), "completion": tokenizer.decode(answer)}
-        for prompt, answer in zip(prompts, answers, strict=True)
-    ]

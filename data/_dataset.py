@@ -1,4 +1,4 @@
-"""Users' rows in, examples out: read (data_files), recognise (data_layouts), tokenize (data_tokens), cache, report."""
+"""Users' rows in, examples out: read, recognise the layout, tokenize, cache and report."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ import numpy as np
 import pyarrow as pa
 
 import console
-import data_files
 from common import Pair, Prompt, Tokens
 from console import Count, UserError
-from data_layouts import Kind, Layout, Row, Unusable
-from data_tokens import Tokenizer
+from data._files import Source
+from data._layouts import Kind, Layout, Row, Unusable
+from data._tokens import Tokenizer
 
 _HERE = Path(__file__).resolve().parent
 _SEQUENCES = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
-    {"ids": _SEQUENCES, "edges": _SEQUENCES, "row": pa.int64(), "hash": pa.int64(), "more": pa.string()}
+    {"ids": _SEQUENCES, "edges": _SEQUENCES, "row": pa.int64(), "hash": pa.int64()}
+    | {"more": pa.string(), "others": pa.string()}
 )
 
 
@@ -73,7 +74,7 @@ class Dataset:
         self._layout = Layout(kind, flags.columns, flags.chat)
         split, default_split = (flags.split, "train") if training else (flags.eval_split, "test")
         config = flags.dataset_config if training or name == flags.dataset else None
-        self._source = data_files.Source(name, split, default_split, config, self.streaming, self._layout.is_column)
+        self._source = Source(name, split, default_split, config, self.streaming, self._layout.is_column)
         self._stats: dict[str, Any] = {}
         settings = (kind, for_scorer, self._room, flags.columns, flags.chat, flags.truncate)
         self.fingerprint = _digest([self._source.fingerprint(), tokenizer.fingerprint(), settings])
@@ -82,6 +83,7 @@ class Dataset:
         else:
             self._table = self._cached()
             self.fingerprint = self._stats["tokens_digest"]
+        self.columns_fingerprint: str | None = self._stats.get("others_digest")
         self.is_chat: bool = self._stats["chat"]
         self._report()
 
@@ -104,7 +106,10 @@ class Dataset:
             return Prompt(record["ids"][0], **more)
         spans = [[edges[i : i + 2] for i in range(0, len(edges), 2)] for edges in record["edges"]]
         sides = list(map(Tokens.from_spans, record["ids"], spans))
-        return Pair(sides[0], sides[1], more["margin"], record["row"]) if self._kind == "pairs" else sides[0]
+        others = json.loads(record["others"])
+        if self._kind == "pairs":
+            return Pair(sides[0], sides[1], more["margin"], record["row"], others)
+        return Tokens(sides[0].ids, sides[0].scored, others)
 
     def _record(self, row: Row) -> dict[str, Any]:
         if self._kind == "prompts":
@@ -132,7 +137,9 @@ class Dataset:
             more = {"text": text, "columns": row.columns, "template_kwargs": row.template_kwargs}
         ids = [side.ids for side in sides]
         edges = [np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides]
-        return {"ids": ids, "edges": edges, "hash": int(_digest(ids)[:15], 16), "more": json.dumps(more, default=str)}
+        record = {"ids": ids, "edges": edges, "hash": int(_digest(ids)[:15], 16)}
+        others = {} if self._kind == "prompts" else row.others
+        return record | {"more": json.dumps(more, default=str), "others": json.dumps(others, default=str)}
 
     def _records(self) -> Iterator[dict[str, Any]]:
         stats = self._stats = {"kept": 0, "truncated": 0, "dropped": {}, "lengths": Counter(), "chat": False}
@@ -154,22 +161,14 @@ class Dataset:
 
     def _cached(self) -> pa.Table:
         """The key covers the content, the tokenizer, the flags and the code that reads, so ids are never stale."""
-        code = [path.read_bytes() for path in sorted(_HERE.glob("data*.py"))]
+        code = [path.read_bytes() for path in sorted(_HERE.glob("*.py"))]
         path = huggingface_hub.cached_assets_path("plainrlhf") / f"{_digest([self.fingerprint, code])}.arrow"
         with filelock.FileLock(path.with_suffix(".lock")):  # one process tokenizes while the others wait
             if not (path.exists() and path.with_suffix(".json").exists()):
-                digest, partial = hashlib.sha256(), path.with_suffix(".partial")
+                partial = path.with_suffix(".partial")
                 try:
-                    with pa.ipc.new_file(str(partial), _SCHEMA) as writer:
-                        records = iter(console.progress("tokenizing", iterable=self._records(), unit=" rows"))
-                        while chunk := list(itertools.islice(records, 1000)):
-                            writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
-                            digest.update(
-                                repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode()
-                            )
-                    path.with_suffix(".json").write_text(
-                        json.dumps(self._stats | {"tokens_digest": digest.hexdigest()})
-                    )
+                    digests = self._write_arrow(partial)
+                    path.with_suffix(".json").write_text(json.dumps(self._stats | digests))
                     partial.replace(path)
                 except OSError as error:
                     raise UserError(
@@ -179,6 +178,17 @@ class Dataset:
                     partial.unlink(missing_ok=True)
         self._stats = json.loads(path.with_suffix(".json").read_text())
         return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+
+    def _write_arrow(self, path: Path) -> dict[str, str]:
+        """Gives digests of the content. Stored runs hold them, so what goes into one must never change."""
+        tokens, others = hashlib.sha256(), hashlib.sha256()
+        with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+            records = iter(console.progress("tokenizing", iterable=self._records(), unit=" rows"))
+            while chunk := list(itertools.islice(records, 1000)):
+                writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
+                tokens.update(repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode())
+                others.update(repr([each["others"] for each in chunk]).encode())
+        return {"tokens_digest": tokens.hexdigest(), "others_digest": others.hexdigest()}
 
     def _dropped(self) -> list[str]:
         return [
@@ -245,7 +255,7 @@ def _load(
     if name and eval_names and not flags.eval_dataset and Path(name).is_file():
         raise UserError(f"--eval-split: {name} is one file and has no splits. Use --eval-dataset FILE.")
     if name is None:
-        stem = _HERE / "examples" / ("prompts" if kind == "prompts" else "pairs")
+        stem = _HERE.parent / "examples" / ("prompts" if kind == "prompts" else "pairs")
         name, eval_names = f"{stem}_train.jsonl", eval_names or [f"{stem}_test.jsonl"]
     train = Dataset(name, flags, tokenizer, kind, True, for_scorer, reserve)
     tokenizer.format = "chat" if train.is_chat else "plain"

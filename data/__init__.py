@@ -1,0 +1,14 @@
+"""Users' rows in, token ids out.
+
+    train, evals = data.load_pairs(flags, tokenizer)
+
+`train` is a `Dataset` of `common.Pair`s, and `evals` holds the evaluation sets by name. `load_texts` gives
+`common.Tokens`, and `load_prompts` gives `common.Prompt`s. Each example has its row's other columns in `.columns`.
+A row that cannot be used is dropped and counted. docs/data.md shows the layouts, and which tokens are trained.
+"""
+
+from data._dataset import Dataset, Flags, load_pairs, load_prompts, load_texts
+from data._tokens import Tokenizer, base_model
+from data._tokens import load as load_tokenizer
+
+__all__ = ["Dataset", "Flags", "Tokenizer", "base_model", "load_pairs", "load_prompts", "load_texts", "load_tokenizer"]

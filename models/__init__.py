@@ -1,0 +1,31 @@
+"""Log-probs, scores and samples from a model.
+
+    policy = models.load_policy(flags, tokenizer, workers)
+    policy(batch)        # (N, T) the log-prob of each answer token, 0 on padding
+    scorer(batch)        # (N,) a score for each sequence
+    models.sample(policy, workers, prompts, max_new_tokens)
+
+Each gives what stock transformers gives for one sequence at a time, without dropout. `.hf` is the transformers or peft
+model inside. Inputs and results live on the CPU: they are a few numbers a token, and the scripts need no devices.
+"""
+
+from models._build import frozen_copy, load_critic, load_policy, load_reward_model, load_scorer, load_tokenizer
+from models._loading import Flags, merged
+from models._networks import Model, Policy, Scorer
+from models._sampling import sample, sample_answers
+
+__all__ = [
+    "Flags",
+    "Model",
+    "Policy",
+    "Scorer",
+    "frozen_copy",
+    "load_critic",
+    "load_policy",
+    "load_reward_model",
+    "load_scorer",
+    "load_tokenizer",
+    "merged",
+    "sample",
+    "sample_answers",
+]

@@ -1,0 +1,60 @@
+"""The models that scripts ask for by role."""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import nn
+
+import console
+import data
+from data import Tokenizer
+from models import _loading
+from models._loading import Flags
+from models._networks import Policy, Scorer
+from parallel import Workers
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def load_tokenizer(flags: Flags) -> Tokenizer:
+    return data.load_tokenizer(flags.model, "--model", flags.chat_template, flags.trust_remote_code)
+
+
+def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
+    hf = _loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
+    return Policy(hf, tokenizer, workers.compute_dtype)
+
+
+def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
+    hf = _loading.load(flags.model, "--model", "SEQ_CLS", flags, tokenizer, workers)
+    return Scorer(hf, tokenizer, workers.compute_dtype)
+
+
+def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
+    """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
+    own = data.load_tokenizer(name, "--value-model", trust_remote_code=flags.trust_remote_code)
+    ours, theirs = tokenizer.hf.get_vocab(), own.hf.get_vocab()
+    if not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
+        raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
+    hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, max(own, tokenizer, key=lambda t: len(t.hf)), workers)
+    critic = Scorer(hf, tokenizer, workers.compute_dtype)
+    if not critic.is_decoder:
+        raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
+    return critic
+
+
+def load_reward_model(name: str, label: str | None, flags: Flags, workers: Workers) -> Scorer:
+    """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
+    own = data.load_tokenizer(name, "--reward-model", trust_remote_code=flags.trust_remote_code)
+    hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True)
+    labels = {str(each): index for index, each in hf.config.id2label.items()}
+    if label not in labels and (label is not None or len(labels) > 1):
+        raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
+    return Scorer(hf, own, workers.compute_dtype, 0 if label is None else labels[label])
+
+
+def frozen_copy(model: _Model) -> _Model:
+    """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
+    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    shared[id(model.tokenizer)] = model.tokenizer
+    return copy.deepcopy(model, shared).requires_grad_(False).eval()

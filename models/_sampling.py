@@ -1,0 +1,46 @@
+"""Responses to prompts, shared out over the processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import Tokens
+from parallel import Workers
+
+_BUDGET = 16  # times --micro-batch-tokens: a KV cache is far smaller than a backward pass's activations
+
+
+@torch.no_grad()
+def sample(
+    policy: Any, workers: Workers, prompts: list[list[int]], max_new_tokens: int, temperature: float = 1.0
+) -> list[list[int]]:
+    """A response to each prompt, with its stop id if it ended. Every process gets all of them."""
+    draws = _uniforms(len(prompts), max_new_tokens, workers)  # drawn ahead, so that no split changes a sample
+    sizes = [len(prompt) + max_new_tokens for prompt in prompts]
+    with workers.for_sampling(policy) as unwrapped:
+
+        def generate(rows: list[int]) -> Tensor:
+            return unwrapped.generate([prompts[row] for row in rows], draws[rows], temperature)
+
+        tokens = workers.map(generate, range(len(prompts)), sizes, _BUDGET)
+    return [[token for token in row if token >= 0] for row in tokens.tolist()]
+
+
+def _uniforms(count: int, length: int, workers: Workers) -> Tensor:
+    if not workers.open_splits:
+        return torch.rand(count, length)
+    # Inside a split the processes hold different numbers of prompts, and their generators must stay in step.
+    own = torch.Generator().manual_seed(int(torch.randint(2**31, ())) + workers.rank)
+    return torch.rand(count, length, generator=own)
+
+
+def sample_answers(policy: Any, workers: Workers, sequences: list[Tokens]) -> list[dict[str, str]]:
+    """Short answers to the prompts of some sequences, as text for the log."""
+    tokenizer, prompts = workers.unwrap(policy).tokenizer, [sequence.prompt for sequence in sequences]
+    room = min(48, tokenizer.max_length - max(map(len, prompts)))
+    answers = sample(policy, workers, prompts, room, temperature=0.7)
+    return [
+        {"prompt": tokenizer.decode(prompt), "completion": tokenizer.decode(answer)}
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]

@@ -1,0 +1,60 @@
+"""Which rows each step gets. That follows from the seed alone, so no checkpoint has to hold it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from console import UserError
+from data import Dataset
+
+_SHUFFLE_WINDOW = 1000
+
+
+@dataclass
+class Batches:
+    """Shuffled epochs in batches of `size`. An epoch ends with a smaller one, unless they are `always_full`."""
+
+    train: Dataset
+    size: int
+    seed: int
+    epochs: int
+    max_steps: int | None
+    always_full: bool = False
+
+    @property
+    def total_steps(self) -> int:
+        if self.train.streaming and not self.max_steps:
+            raise UserError("--streaming needs --max-steps, because the length of a stream is not known.")
+        return self.max_steps or self.epochs * math.ceil(len(self.train) / self.size)
+
+    def after(self, step: int) -> Iterator[list[Any]]:
+        epochs: Any = (self._epoch([self.seed, number]) for number in itertools.count())
+        epochs = [itertools.chain.from_iterable(epochs)] if self.always_full else epochs
+        batches = (batch for rows in epochs for batch in _chunks(rows, self.size))
+        for batch in itertools.islice(batches, step, self.total_steps):
+            yield [self._example(row) for row in batch]
+
+    def spare_rows(self, taken: int) -> Iterator[Any]:
+        """The same rows without end in another order, less those already taken."""
+        rows = (row for number in itertools.count() for row in self._epoch([self.seed, number, 1]))
+        return map(self._example, itertools.islice(rows, taken, None))
+
+    def _epoch(self, key: list[int]) -> Iterator[Any]:
+        """Indices, which are cheap to skip, or a stream's examples."""
+        generator = np.random.default_rng(key)
+        if not self.train.streaming:
+            yield from generator.permutation(len(self.train)).tolist()
+            return
+        for window in _chunks(iter(self.train), _SHUFFLE_WINDOW):
+            yield from (window[index] for index in generator.permutation(len(window)))
+
+    def _example(self, row: Any) -> Any:
+        return row if self.train.streaming else self.train[row]
+
+
+def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    return iter(lambda: list(itertools.islice(items, size)), [])

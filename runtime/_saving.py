@@ -1,0 +1,155 @@
+"""Checkpoints and the final model. Each is written aside, synced and renamed, so it appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import common
+import console
+import models
+from console import UserError
+
+FORMAT_VERSION = 1
+_CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model for `from_pretrained`
+
+
+def holds_model(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in (*_CONFIGS, "*.safetensors", "pytorch_model*.bin"))
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.split("-")[1]))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        version = record["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"--resume cannot read {path} ({console.first_line(error)}). Move that folder away.") from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    return record
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | record, indent=1), encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix":  # Windows cannot sync a folder, or a file that is open for reading
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turn a failed write into a message that says how to go on."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers report a full disk with exceptions of their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise UserError(
+            f"cannot write in {folder} ({console.first_line(error)}). Earlier checkpoints are intact: "
+            "free some space, and repeat the command with --resume."
+        ) from None
+
+
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder to write in. Whatever is not moved out of it is thrown away."""
+    stage = folder / ".saving"
+    shutil.rmtree(stage, ignore_errors=True)
+    try:
+        with explained(folder):
+            stage.mkdir()
+            yield stage
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def publish_checkpoint(stage: Path, step: int, keep: int) -> None:
+    for path in [*stage.iterdir(), stage]:
+        sync(path)
+    stage.rename(stage.parent / f"checkpoint-{step}")
+    sync(stage.parent)
+    for old in checkpoints(stage.parent)[:-keep]:
+        old.rename(stage)  # a kill must not leave half of one under a checkpoint's name
+        shutil.rmtree(stage)
+
+
+def publish_model(stage: Path, replaced: list[str]) -> list[str]:
+    """Move a model's files into the run folder, the config last. Gives their names."""
+    files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name in _CONFIGS)
+    for path in files:
+        sync(path)
+    for name in reversed(replaced):
+        (stage.parent / name).unlink(missing_ok=True)
+    names = [path.relative_to(stage).as_posix() for path in files]
+    for name in names:
+        (stage.parent / name).parent.mkdir(exist_ok=True)
+        (stage / name).replace(stage.parent / name)
+    sync(stage.parent)
+    return names
+
+
+def whole(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    """Tensors on the CPU, gathered one at a time if they are sharded. Every process must call it; one keeps them."""
+    gathered: dict[int, Tensor] = {}  # by identity, so that tied weights stay tied
+    for tensor in tensors.values():
+        if id(tensor) not in gathered:
+            full = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()  # type: ignore[attr-defined]
+            gathered[id(tensor)] = full.cpu().contiguous() if keep else torch.empty(0)
+    return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
+
+
+def write_model(model: Any, weights: dict[str, Tensor] | None, folder: Path) -> None:
+    """The one way that a model leaves a script. `weights` stand in for a sharded model's own."""
+    trained = [name for name, weight in model.hf.named_parameters() if weight.requires_grad]
+    if not all((weights[name] if weights else model.hf.get_parameter(name)).isfinite().all() for name in trained):
+        raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
+    common.save_model(model.hf, model.tokenizer.hf, folder, weights)
+
+
+def merge_adapter(model: Any, folder: Path, trust_remote_code: bool) -> None:
+    """Replace the adapter that was saved in `folder` with the merged model."""
+    merged = models.merged(folder, model.tokenizer, model.hf, trust_remote_code)
+    for path in folder.glob("adapter_*"):
+        path.unlink()
+    common.save_model(merged, model.tokenizer.hf, folder)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in tensors.items()}
+    # safetensors refuses shared memory, such as the one table of an 8-bit optimizer.
+    apart = {name: t if owners[t.untyped_storage().data_ptr()] == name else t.clone() for name, t in tensors.items()}
+    safetensors.torch.save_file(apart, path)
+
+
+def like(weight: Any, saved: Tensor, shards: list[int | None] | None = None) -> Tensor:
+    """A whole tensor, placed as `weight` is. One of another shape is sharded on the dimensions that it was before."""
+    saved = saved.to(weight.device)
+    if not hasattr(weight, "placements") or (saved.shape != weight.shape and not shards):
+        return saved
+    tools = torch.distributed.tensor
+    before = [tools.Replicate() if dim is None else tools.Shard(dim) for dim in shards or []]
+    return tools.distribute_tensor(saved, weight.device_mesh, before or weight.placements, src_data_rank=None)

@@ -1,0 +1,119 @@
+"""What a run shows to others: curves, the model card, wandb and the Hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+import console
+from console import UserError
+
+_CURVES = ["loss", "accuracy", "margin", "score", "kl", "entropy", "length", "chosen_drift", "value_loss", "grad_norm"]
+
+
+def draw_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    names = [name for name in _CURVES if name in keys][:6]
+    if not names:  # a script's own metrics, or none at all
+        return
+    figure = Figure(figsize=(4 * min(len(names), 3), 3 * -(-len(names) // 3)), layout="constrained")
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(-(-len(names) // 3), min(len(names), 3), index, title=name, xlabel="step")
+        for key in sorted((key for key in keys if key == name or re.fullmatch(f"eval/(.*/)?{name}", key)), key=len):
+            points = [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+            label = "train" if key == name else key.removesuffix(f"/{name}").replace("$", r"\$")
+            axes.plot(*zip(*points, strict=True), "-" if key == name and len(points) > 1 else "o--", label=label)
+        axes.legend()
+    figure.savefig(folder / "curves.png", dpi=80)
+
+
+def _without_paths(value: Any) -> Any:
+    """A flag's value with local paths cut to their last part."""
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    if isinstance(value, str) and (os.path.isabs(value) or os.path.exists(value.rpartition(":")[0] or value)):
+        return Path(os.path.abspath(value)).name
+    return value
+
+
+def write_card(
+    folder: Path, script: str, flags: dict[str, Any], dataset: str, base: str, is_adapter: bool, tag: str | None = None
+) -> None:
+    """`tag` is the algorithm's name, or reward-model."""
+    tag = tag or ("reward-model" if script == "reward" else script)
+    shown = {name: _without_paths(value) for name, value in flags.items() if name != "output_dir"}
+    metadata = huggingface_hub.ModelCardData(
+        base_model=None if os.path.exists(base) else base,  # the Hub refuses a base that it does not have
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-classification" if tag == "reward-model" else "text-generation",
+        tags=["plainrlhf", tag],
+    )
+    facts = {"base_model": _without_paths(base), "data": _without_paths(dataset), "flags": shown}
+    # As JSON, where no name can close the code block or start markup.
+    name, listing = re.sub(r"[`\r\n]", "_", script), json.dumps(facts, indent=1, ensure_ascii=False)
+    text = f"Trained with `{name}.py` on plainrlhf.\n\n```json\n{listing}\n```"
+    (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n\n{text}\n", encoding="utf-8")
+
+
+def check_login(repo: str) -> None:
+    try:
+        huggingface_hub.utils.validate_repo_id(repo)
+        huggingface_hub.HfApi().whoami()
+    except Exception as error:  # no token, a refused token, or no network
+        raise UserError(f"--push-to-hub {repo}: {console.first_line(error)} Log in with `hf auth login`.") from None
+
+
+def push(folder: Path, files: list[str], repo: str, public: bool) -> None:
+    try:
+        api = huggingface_hub.HfApi()
+        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        additions = [huggingface_hub.CommitOperationAdd(name, folder / name) for name in files]
+        api.create_commit(repo, additions, commit_message="Upload a model trained with plainrlhf")
+    except Exception as error:  # whatever went wrong, the user needs to hear that the model is safe
+        raise UserError(
+            f"The upload to {repo} failed ({console.first_line(error)}). The model is safe in {folder}. "
+            f"To retry, repeat the command with --resume --output-dir {folder}"
+        ) from None
+    console.say(f"uploaded to {repo}")
+
+
+class Tracker:
+    """A wandb run. A failure turns tracking off and never ends training."""
+
+    def __init__(self, enabled: bool, folder: Path, run_id: str, flags: dict[str, Any]) -> None:
+        self._enabled = enabled
+        self._run: Any = None
+        project = os.environ.get("WANDB_PROJECT", "plainrlhf")
+        options = {"project": project, "id": run_id, "name": folder.name, "dir": folder, "config": flags}
+        self._guard(lambda wandb: setattr(self, "_run", wandb.init(resume="allow", **options)))
+
+    def log(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        def send(wandb: Any) -> None:
+            columns = list(dict.fromkeys(key for sample in samples for key in sample))
+            rows = [[sample.get(column) for column in columns] for sample in samples]
+            table = {"samples": wandb.Table(columns, rows, allow_mixed_types=True)} if samples else {}
+            self._run.log(metrics | table, step=metrics["step"], commit=True)
+
+        self._guard(send)
+
+    def finish(self) -> None:
+        self._guard(lambda wandb: self._run.finish())
+
+    def _guard(self, action: Callable[[Any], object]) -> None:
+        try:
+            if self._enabled:
+                import wandb
+
+                action(wandb)
+        except Exception as error:
+            self._enabled = False
+            console.warn(f"wandb failed, so training goes on without it: {console.first_line(error)}")

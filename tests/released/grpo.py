@@ -1,0 +1,274 @@
+"""GRPO: PPO without a critic. Sample a group of responses to each prompt, and favour those that beat their group.
+
+    maximize  E[score(query, response)] - kl_coef * KL(pi || ref)
+
+Shao et al. 2024 (arXiv 2402.03300), eq. 3. Flags give the variants: --advantage-scale none --loss-mean constant is
+Dr. GRPO, --baseline leave-one-out --advantage-scale none is RLOO's advantage, and --clip-range-high 0.28
+--loss-mean token --kl-coef 0 is DAPO's loss, without its resampling.
+
+    python grpo.py --model SFT_MODEL --reward-fn examples/rewards.py:maths --dataset problems.jsonl
+
+Shapes: B episodes, G of them in a group, T tokens in the longest response.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import common
+import console
+import data
+import models
+import parallel
+import runtime
+import scoring
+from common import Batch, Prompt, Tokens
+from console import Count, NonNegative, Positive, Whole
+from data_tokens import Tokenizer
+
+
+@dataclass
+class Config:
+    """The hyperparameters."""
+
+    max_new_tokens: Count = 64
+    """The longest response."""
+    temperature: Positive = 1.0
+    """Of sampling and of every log-prob. Nothing else shapes the samples."""
+    missing_eos_penalty: NonNegative = 0.0
+    """Taken off the score of a response that never ended."""
+    kl_coef: NonNegative = 0.1
+    """The weight of the KL from the starting policy in the loss. 0 loads no reference."""
+    group_size: Count = 4
+    """Responses to each prompt."""
+    baseline: Literal["mean", "leave-one-out"] = "mean"
+    """What a score is compared with: its group's mean, or the mean of the others in its group."""
+    advantage_scale: Literal["std", "none"] = "std"
+    """Divide advantages by their group's standard deviation, or leave them."""
+    loss_mean: Literal["sequence", "token", "constant"] = "sequence"
+    """Weigh all responses alike, or all tokens alike, or divide by --max-new-tokens whatever the lengths."""
+    ppo_epochs: Count = 1
+    """Passes over each batch of episodes."""
+    num_minibatches: Count = 2
+    """Updates in each pass, on whole groups. With fewer groups than this, one update a group."""
+    clip_range: Positive = 0.2
+    """How far a token's probability ratio may move from 1 and still gain."""
+    clip_range_high: Positive | None = None
+    """A wider range upwards, which lets unlikely tokens grow."""
+    batch_size: Count = 32
+    """Episodes a step, over all processes."""
+    learning_rate: NonNegative = 3e-6
+    """AdamW's peak rate. LoRA wants about ten times more."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's, on every trained weight."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm; 0 turns that off."""
+    epochs: Count = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Take this many steps instead, repeating the data if need be."""
+    seed: Whole = 0
+    """Decides the order of the data, the samples and any new weights."""
+
+    weights: models.Flags = field(default_factory=models.Flags)
+    source: data.Flags = field(default_factory=data.Flags)
+    rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    compute: parallel.Flags = field(default_factory=parallel.Flags)
+    run: runtime.Flags = field(default_factory=runtime.Flags)
+
+    def __post_init__(self) -> None:
+        console.check_ranges(self)
+        if self.group_size < 2 or self.batch_size % self.group_size:
+            raise console.UserError("--group-size must be 2 or more, and must divide --batch-size.")
+
+
+def group_advantages(scores: Tensor, config: Config) -> Tensor:
+    """How much each score beats its group: (B,). A NaN, where no reward applied, is left out and gets 0."""
+    groups = scores.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal scores would miss their mean
+    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
+    std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
+    if config.baseline == "leave-one-out":
+        advantages = advantages * (others + 1) / others  # equal to the score less the mean of the others
+    if config.advantage_scale == "std":
+        advantages = advantages / (std + 1e-4)
+    return advantages.flatten().float()
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config) -> dict[str, Tensor]:
+    """The clipped objective (PPO's eq. 7) and how far the policy has moved, token by token: (B, T)."""
+    log_ratio = (logprobs - old_logprobs).clamp(-20, 20)  # exp must not overflow, even where a mask will hide it
+    ratio = log_ratio.exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.clip_range, 1 + (config.clip_range_high or config.clip_range))
+    return {
+        "policy_loss": torch.maximum(plain, clipped),
+        "clip_fraction": (clipped > plain).float(),
+        "approx_kl": ratio - 1 - log_ratio,
+    }
+
+
+def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """An estimate of the KL that is never negative (eq. 4): (B, T)."""
+    log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
+    return log_ratio.exp() - 1 - log_ratio
+
+
+def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
+    """Each token's weight in its minibatch's loss, however that is split: (B, T)."""
+    if config.loss_mean == "sequence":
+        return mask / mask.sum(1, keepdim=True) / len(minibatch)
+    return mask / (mask[minibatch].sum() if config.loss_mean == "token" else len(minibatch) * config.max_new_tokens)
+
+
+def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+    if steps_done < config.warmup_steps:
+        return config.learning_rate * steps_done / config.warmup_steps
+    progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
+    decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    return config.learning_rate * decay[config.lr_schedule]
+
+
+@dataclass
+class Learner:
+    """What an update works on."""
+
+    policy: models.Policy
+    reference: models.Policy | None
+    optimizer: torch.optim.Optimizer
+    tokenizer: Tokenizer
+    workers: parallel.Workers
+
+
+def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
+    tokenizer, workers = tokenizer or models.load_tokenizer(config.weights), workers or parallel.Workers(config.compute)
+    torch.manual_seed(config.seed)
+    policy = models.load_policy(config.weights, tokenizer, workers)
+    reference = workers.prepare(models.frozen_copy(policy)) if config.kl_coef else None
+    policy = workers.prepare(policy)
+    optimizer = torch.optim.AdamW(
+        policy.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
+    )
+    return Learner(policy, reference, optimizer, tokenizer, workers)
+
+
+@torch.no_grad()
+def measure(model: models.Policy, batch: Batch, config: Config, workers: parallel.Workers) -> Tensor:
+    """A model's log-probs, before any update: (B, T)."""
+    for rows in workers.micro_batches(range(len(batch.sizes)), batch.sizes):
+        workers.record(logprobs=model(batch[rows], config.temperature))
+    return workers.collect()["logprobs"]
+
+
+def rollout(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+) -> tuple[list[list[int]], Tensor]:
+    """A response to each prompt, and its score: (B,), NaN where no reward applies."""
+    # 1. Sample, at the temperature and with nothing else.
+    queries = [prompt.ids for prompt in prompts]
+    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
+
+    # 2. Score.
+    scores, each_reward = rewards(prompts, responses)
+    ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
+    scores = scores - config.missing_eos_penalty * ~ended
+    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
+    return responses, scores
+
+
+def update(
+    learner: Learner, queries: list[list[int]], responses: list[list[int]], scores: Tensor, config: Config
+) -> dict[str, float]:
+    """One GRPO step on episodes that come group after group. Gives the metrics."""
+    workers, optimizer = learner.workers, learner.optimizer
+    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, workers))
+    mask = batch.answer_mask
+
+    # 3. Every token of a response gets the response's advantage.
+    old_logprobs = measure(learner.policy, batch, config, workers)
+    ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
+    advantages = group_advantages(scores, config)[:, None]  # (B, 1)
+
+    # 4. Take several clipped steps on the same episodes. A group stays together, and so shares its prompt.
+    groups = torch.arange(len(mask)).view(-1, config.group_size)
+    history = []
+    for _ in range(config.ppo_epochs):
+        for picked in torch.randperm(len(groups)).tensor_split(min(config.num_minibatches, len(groups))):
+            minibatch = groups[picked].flatten().tolist()
+            optimizer.zero_grad()
+            weights = token_weights(mask, minibatch, config)
+            for rows in workers.micro_batches(minibatch, batch[minibatch].sizes):
+                logprobs = learner.policy(batch[rows], config.temperature)
+                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows], config)
+                terms["loss"] = terms["policy_loss"]
+                if ref_logprobs is not None:
+                    terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
+                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                workers.backward(shares["loss"].sum())
+                workers.record(**shares)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+            history.append({name: x.sum().item() for name, x in workers.collect().items()} | {"grad_norm": grad_norm})
+
+    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    if ref_logprobs is not None:
+        metrics["kl"] = (old_logprobs - ref_logprobs).sum(1).mean().item()
+    return metrics | {
+        "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
+        "equal_groups": (advantages.view(groups.shape) == 0).all(1).float().mean().item(),
+    }
+
+
+def evaluate(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+) -> None:
+    responses, scores = rollout(learner, rewards, prompts, config, run)
+    if learner.reference:
+        batch = common.collate([Tokens.join(prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)])
+        logprobs, ref_logprobs = (
+            measure(each, batch, config, learner.workers) for each in (learner.policy, learner.reference)
+        )
+        run.log({"kl": (logprobs - ref_logprobs).sum(1)})
+    run.log_samples(rewards.samples(prompts, responses, scores))
+
+
+def main(config: Config) -> None:
+    workers = parallel.Workers(config.compute)
+    tokenizer = models.load_tokenizer(config.weights)
+    train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
+    run = runtime.Run("grpo", config, workers, train, evals, rows_per_step=config.batch_size // config.group_size)
+
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, run)
+    learner = build(config, tokenizer, workers)
+    run.start(learner.optimizer, learner.policy)
+    for held_out in run.evaluations():
+        evaluate(learner, rewards, held_out, config, run)
+
+    for distinct_prompts in run.steps():
+        learner.optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
+        prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
+        responses, scores = rollout(learner, rewards, prompts, config, run)
+        metrics = update(learner, [prompt.ids for prompt in prompts], responses, scores, config)
+        if metrics["equal_groups"] >= 0.9:
+            run.warn_once(
+                "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too hard "
+                "or too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
+            )
+
+        run.log(metrics | {"learning_rate": rate})
+        run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
+        for held_out in run.evaluations():
+            evaluate(learner, rewards, held_out, config, run)
+    run.finish()
+
+
+if __name__ == "__main__":
+    console.launch(main, Config)

@@ -1,0 +1,302 @@
+"""RLHF with PPO: sample responses, score them, and make the better ones more likely without leaving the start behind.
+
+    maximize  E[score(query, response) - kl_coef * log(pi(response) / ref(response))]
+
+PPO is Schulman et al. 2017 (arXiv 1707.06347); the details for language models follow Huang et al. 2024 (arXiv
+2403.17031). Unlike there, the critic is by default a head on the policy, and a response that never ends keeps its
+score, less a penalty. docs/ppo.md lists every detail.
+
+    python ppo.py --model SFT_MODEL --reward-model REWARD_MODEL --dataset prompts.jsonl
+
+Shapes: B episodes, T tokens in the longest response, H hidden size.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import common
+import console
+import data
+import models
+import parallel
+import runtime
+import scoring
+from common import Batch, Prompt, Tokens
+from console import Count, Fraction, NonNegative, Positive, Whole
+from data_tokens import Tokenizer
+
+
+@dataclass
+class Config:
+    """The hyperparameters."""
+
+    max_new_tokens: Count = 64
+    """The longest response."""
+    temperature: Positive = 1.0
+    """Of sampling and of every log-prob. Nothing else shapes the samples."""
+    missing_eos_penalty: NonNegative = 0.0
+    """Taken off the score of a response that never ended."""
+    kl_coef: NonNegative = 0.1
+    """What a nat of KL from the starting policy costs, in units of score."""
+    kl_target: Positive | None = None
+    """Adapt --kl-coef so as to hold the KL at this many nats a response."""
+    gamma: Fraction = 1.0
+    """The discount from token to token."""
+    gae_lambda: Fraction = 0.95
+    """1 trusts the sampled rewards alone, 0 the critic alone."""
+    ppo_epochs: Count = 2
+    """Passes over each batch of episodes."""
+    num_minibatches: Count = 2
+    """Updates in each pass."""
+    clip_range: Positive = 0.2
+    """How far a token's probability ratio may move from 1 and still gain."""
+    value_clip_range: Positive = 0.2
+    """The same for a value."""
+    value_coef: NonNegative = 0.1
+    """The weight of the value loss."""
+    value_model: str | None = None
+    """A separate critic, usually the reward model. By default the critic is a head on the policy."""
+    batch_size: Count = 32
+    """Episodes a step, over all processes."""
+    learning_rate: NonNegative = 3e-6
+    """AdamW's peak rate. LoRA wants about ten times more."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's, on every trained weight."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm; 0 turns that off."""
+    epochs: Count = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Take this many steps instead, repeating the data if need be."""
+    seed: Whole = 0
+    """Decides the order of the data, the samples and any new weights."""
+
+    weights: models.Flags = field(default_factory=models.Flags)
+    source: data.Flags = field(default_factory=data.Flags)
+    rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    compute: parallel.Flags = field(default_factory=parallel.Flags)
+    run: runtime.Flags = field(default_factory=runtime.Flags)
+
+    def __post_init__(self) -> None:
+        console.check_ranges(self)
+        if self.num_minibatches > self.batch_size:
+            raise console.UserError("--num-minibatches must not be above --batch-size.")
+        if self.kl_target and not self.kl_coef:
+            raise console.UserError("--kl-target scales --kl-coef, which must therefore be above 0.")
+
+
+def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
+    """Every token pays for its KL, and the last one also gets the score: (B, T)."""
+    rewards = -kl_coef * kl * mask
+    rewards[torch.arange(len(scores)), mask.sum(1) - 1] += scores
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalized advantage estimation (Schulman et al. 2015, eq. 16). Nothing follows a response's last token."""
+    advantages = torch.zeros_like(rewards)  # (B, T)
+    next_value = next_advantage = torch.zeros(len(rewards))
+    for t in reversed(range(rewards.shape[1])):
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        advantages[:, t] = (delta + gamma * gae_lambda * next_advantage) * mask[:, t]
+        next_value, next_advantage = values[:, t] * mask[:, t], advantages[:, t]
+    return advantages
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """Mean 0 and variance 1 over the real tokens."""
+    variance, mean = torch.var_mean(values[mask], correction=0)
+    return (values - mean) * torch.rsqrt(variance + 1e-8) * mask
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config) -> dict[str, Tensor]:
+    """The clipped objective (PPO's eq. 7) and how far the policy has moved, token by token: (B, T)."""
+    log_ratio = (logprobs - old_logprobs).clamp(-20, 20)  # exp must not overflow, even where a mask will hide it
+    ratio = log_ratio.exp()
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.clip_range, 1 + config.clip_range)
+    return {
+        "policy_loss": torch.maximum(plain, clipped),
+        "clip_fraction": (clipped > plain).float(),
+        "approx_kl": ratio - 1 - log_ratio,
+    }
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_range: float) -> Tensor:
+    """The squared error, with no gain from moving further than `clip_range`: (B, T)."""
+    clipped = values.clamp(old_values - clip_range, old_values + clip_range)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    """The proportional controller of Ziegler et al. 2019 (arXiv 1909.08593), section 2.2."""
+    return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2))
+
+
+def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+    if steps_done < config.warmup_steps:
+        return config.learning_rate * steps_done / config.warmup_steps
+    progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
+    decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    return config.learning_rate * decay[config.lr_schedule]
+
+
+@dataclass
+class Learner:
+    """What an update works on."""
+
+    policy: models.Policy
+    reference: models.Policy
+    critic: nn.Module
+    optimizer: torch.optim.Optimizer
+    tokenizer: Tokenizer
+    workers: parallel.Workers
+
+
+def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
+    tokenizer, workers = tokenizer or models.load_tokenizer(config.weights), workers or parallel.Workers(config.compute)
+    torch.manual_seed(config.seed)
+    policy = models.load_policy(config.weights, tokenizer, workers)
+    reference = models.frozen_copy(policy)
+    critic: nn.Module
+    if config.value_model:
+        critic = models.load_critic(config.value_model, config.weights, tokenizer, workers)
+    else:
+        critic = nn.Linear(policy.core.get_output_embeddings().weight.shape[1], 1)
+        for weight in critic.parameters():
+            nn.init.zeros_(weight)  # a random head would fill the first advantages with noise
+    policy, reference, critic = workers.prepare(policy), workers.prepare(reference), workers.prepare(critic)
+    weights = [*policy.parameters(), *critic.parameters()]
+    optimizer = torch.optim.AdamW(weights, config.learning_rate, eps=1e-5, weight_decay=config.weight_decay, fused=True)
+    return Learner(policy, reference, critic, optimizer, tokenizer, workers)
+
+
+def forward(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor]:
+    """Each response token's log-prob, and the value of the state that it was drawn in: (B, T) each."""
+    if config.value_model:
+        return learner.policy(batch, config.temperature), learner.critic(batch, per_token=True)
+    logprobs, states = learner.policy(batch, config.temperature, return_states=True)  # states: (B, T, H)
+    return logprobs, learner.critic(states)[..., 0].cpu()
+
+
+@torch.no_grad()
+def measure(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probs, values and each token's KL from the reference, before any update: (B, T) each."""
+    for rows in learner.workers.micro_batches(range(len(batch.sizes)), batch.sizes):
+        logprobs, values = forward(learner, batch[rows], config)
+        kl = logprobs - learner.reference(batch[rows], config.temperature)
+        learner.workers.record(logprobs=logprobs, values=values, kl=kl)
+    results = learner.workers.collect()
+    return results["logprobs"], results["values"], results["kl"]
+
+
+def rollout(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+) -> tuple[list[list[int]], Tensor]:
+    """A response to each prompt, and its score: (B,), NaN where no reward applies."""
+    # 1. Sample, at the temperature and with nothing else.
+    queries = [prompt.ids for prompt in prompts]
+    responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
+
+    # 2. Score.
+    scores, each_reward = rewards(prompts, responses)
+    ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
+    scores = scores - config.missing_eos_penalty * ~ended
+    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
+    return responses, scores
+
+
+def update(
+    learner: Learner, queries: Any, responses: Any, scores: Any, config: Config, kl_coef: float | None = None
+) -> dict[str, float]:
+    """One PPO step on episodes from anywhere: token ids as lists or tensors, and a score each. Gives metrics."""
+    workers, optimizer = learner.workers, learner.optimizer
+    batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, workers))
+    scores, mask = scoring.as_scores(scores, len(responses)), batch.answer_mask
+    kl_coef = config.kl_coef if kl_coef is None else kl_coef
+
+    # 3. Put the KL into the reward, and turn rewards into advantages.
+    old_logprobs, old_values, kl = measure(learner, batch, config)
+    advantages = gae(token_rewards(scores, kl, mask, kl_coef), old_values, mask, config.gamma, config.gae_lambda)
+    returns = advantages + old_values
+    advantages = whiten(advantages, mask)
+
+    # 4. Take several clipped steps on the same episodes.
+    history = []
+    for _ in range(config.ppo_epochs):
+        for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
+            optimizer.zero_grad()
+            weights = mask / mask[minibatch].sum()  # a mean over the minibatch's tokens, however it is split
+            for rows in workers.micro_batches(minibatch.tolist(), batch[minibatch.tolist()].sizes):
+                logprobs, values = forward(learner, batch[rows], config)
+                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows], config)
+                terms["value_loss"] = value_loss(values, old_values[rows], returns[rows], config.value_clip_range)
+                terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
+                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                workers.backward(shares["loss"].sum())
+                workers.record(**shares)
+            grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+            if math.isfinite(grad_norm):
+                optimizer.step()
+            history.append({name: x.sum().item() for name, x in workers.collect().items()} | {"grad_norm": grad_norm})
+
+    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    unexplained = (returns - old_values)[mask].var(correction=0) / returns[mask].var(correction=0)
+    return metrics | {
+        "kl": kl.sum(1).mean().item(),
+        "kl_coef": kl_coef,
+        "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
+        "explained_variance": 1 - unexplained.item(),
+    }
+
+
+def evaluate(
+    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.Run
+) -> None:
+    responses, scores = rollout(learner, rewards, prompts, config, run)
+    batch = common.collate([Tokens.join(prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)])
+    _, _, kl = measure(learner, batch, config)
+    run.log({"kl": kl.sum(1)})
+    run.log_samples(rewards.samples(prompts, responses, scores))
+
+
+def main(config: Config) -> None:
+    workers = parallel.Workers(config.compute)
+    tokenizer = models.load_tokenizer(config.weights)
+    train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
+    run = runtime.Run("ppo", config, workers, train, evals, rows_per_step=config.batch_size)
+
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, run)
+    learner = build(config, tokenizer, workers)
+    run.start(learner.optimizer, learner.policy, critic=learner.critic)
+    for held_out in run.evaluations():
+        evaluate(learner, rewards, held_out, config, run)
+
+    for prompts in run.steps():
+        learner.optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
+        kl_coef = run.state.get("kl_coef", config.kl_coef)
+        responses, scores = rollout(learner, rewards, prompts, config, run)
+        rows = scores.isfinite().nonzero()[:, 0].tolist()  # an episode that no reward applies to teaches nothing
+        metrics = update(
+            learner, [prompts[i].ids for i in rows], [responses[i] for i in rows], scores[rows], config, kl_coef
+        )
+        if config.kl_target:
+            run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
+
+        run.log(metrics | {"learning_rate": rate})
+        run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
+        for held_out in run.evaluations():
+            evaluate(learner, rewards, held_out, config, run)
+    run.finish()
+
+
+if __name__ == "__main__":
+    console.launch(main, Config)

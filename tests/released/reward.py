@@ -1,0 +1,159 @@
+"""A reward model: learn a score under which the preferred answer wins (Bradley and Terry 1952).
+
+    loss = -log sigmoid(r(chosen) - r(rejected) - margin)
+
+As in Stiennon et al. 2020 (arXiv 2009.01325), with the optional margin of Llama 2 (arXiv 2307.09288). The scores are
+not shifted to a mean of 0 after training; --center-rewards-coefficient pulls them there (Eisenstein et al. 2023).
+
+    python reward.py --model Qwen/Qwen2.5-0.5B-Instruct --dataset pairs.jsonl
+
+Shapes: B pairs.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import common
+import console
+import data
+import models
+import parallel
+import runtime
+from common import Pair
+from console import Count, NonNegative, Whole
+
+
+@dataclass
+class Config:
+    """The hyperparameters."""
+
+    center_rewards_coefficient: NonNegative = 0.0
+    """Adds this weight times (r_chosen + r_rejected)². The loss alone leaves the scores' offset free."""
+    batch_size: Count = 8
+    """Pairs a step, over all processes."""
+    learning_rate: NonNegative = 2e-5
+    """AdamW's peak rate. LoRA wants about ten times more."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's, on every trained weight."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm; 0 turns that off."""
+    epochs: Count = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Take this many steps instead, repeating the data if need be."""
+    seed: Whole = 0
+    """Decides the order of the data and the new head."""
+
+    weights: models.Flags = field(default_factory=models.Flags)
+    source: data.Flags = field(default_factory=data.Flags)
+    compute: parallel.Flags = field(default_factory=parallel.Flags)
+    run: runtime.Flags = field(default_factory=runtime.Flags)
+
+    def __post_init__(self) -> None:
+        console.check_ranges(self)
+
+
+def reward_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | None, center_coefficient: float) -> Tensor:
+    """Each pair's loss. All are (B,)."""
+    lead = chosen - rejected if margin is None else chosen - rejected - margin
+    return -F.logsigmoid(lead) + center_coefficient * (chosen + rejected) ** 2
+
+
+def win_rate(lead: Tensor) -> Tensor:
+    """The share of pairs in which the chosen side leads. A tie counts half."""
+    return ((lead.sign() + 1) / 2).mean()
+
+
+def learning_rate(config: Config, steps_done: int, total_steps: int) -> float:
+    if steps_done < config.warmup_steps:
+        return config.learning_rate * steps_done / config.warmup_steps
+    progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
+    decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+    return config.learning_rate * decay[config.lr_schedule]
+
+
+def forward(model: models.Scorer, pairs: list[Pair], config: Config) -> dict[str, Tensor]:
+    batch = common.collate_pairs(pairs)
+    chosen, rejected = model(batch).chunk(2)  # (B,) each, read at the last token
+    loss = reward_loss(chosen, rejected, batch.margin, config.center_rewards_coefficient)
+    return {"loss": loss, "chosen": chosen, "rejected": rejected}
+
+
+def summarize(loss: Tensor, chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    rewards = torch.cat([chosen, rejected])
+    return {
+        "loss": loss.mean(),
+        "accuracy": win_rate(chosen - rejected),
+        "margin": (chosen - rejected).mean(),
+        "reward_mean": rewards.mean(),
+        "reward_min": rewards.min(),
+        "reward_max": rewards.max(),
+    }
+
+
+@torch.no_grad()
+def evaluate(
+    model: models.Scorer, pairs: list[Pair], config: Config, workers: parallel.Workers, run: runtime.Run
+) -> None:
+    for micro_batch in workers.micro_batches(pairs):
+        workers.record(**forward(model, micro_batch, config))
+    results = workers.collect()
+    run.log(summarize(**results))
+
+    # A model that does no better than one of these rules may have learned nothing but length.
+    scores = torch.stack([results["chosen"], results["rejected"]], dim=1)  # (B, 2)
+    lengths = torch.tensor([[len(pair.chosen.answer), len(pair.rejected.answer)] for pair in pairs]).float()  # (B, 2)
+    longer_wins = win_rate(lengths[:, 0] - lengths[:, 1])
+    correlation = torch.corrcoef(torch.stack([scores.flatten(), lengths.flatten()]))[0, 1]
+    run.log({"longer_wins": longer_wins, "shorter_wins": 1 - longer_wins, "length_correlation": correlation})
+
+    # The worst-ranked pairs show what the model misses, and often a wrong label.
+    decode = workers.unwrap(model).tokenizer.decode
+    for index in (scores[:, 0] - scores[:, 1]).argsort()[:10].tolist():
+        pair, (chosen, rejected) = pairs[index], scores[index].tolist()
+        sample = {"row": pair.row, "prompt": decode(pair.chosen.prompt)}
+        sample |= {"chosen": decode(pair.chosen.answer), "rejected": decode(pair.rejected.answer)}
+        run.log_samples([sample | {"chosen_score": chosen, "rejected_score": rejected}], show=0)
+
+
+def main(config: Config) -> None:
+    workers = parallel.Workers(config.compute)
+    tokenizer = models.load_tokenizer(config.weights)
+    train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
+    run = runtime.Run("reward", config, workers, train, evals)
+
+    torch.manual_seed(config.seed)
+    model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=config.weight_decay, fused=True)
+    run.start(optimizer, model)
+    for held_out in run.evaluations():
+        evaluate(model, held_out, config, workers, run)
+
+    for pairs in run.steps():
+        optimizer.param_groups[0]["lr"] = rate = learning_rate(config, run.step - 1, run.total_steps)
+        optimizer.zero_grad()
+        for micro_batch in workers.micro_batches(pairs):
+            results = forward(model, micro_batch, config)
+            workers.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
+            workers.record(**results)
+        grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
+        if math.isfinite(grad_norm):
+            optimizer.step()
+
+        run.log(summarize(**workers.collect()) | {"grad_norm": grad_norm, "learning_rate": rate})
+        for held_out in run.evaluations():
+            evaluate(model, held_out, config, workers, run)
+    run.finish()
+
+
+if __name__ == "__main__":
+    console.launch(main, Config)
