@@ -1,3 +1,9 @@
-"""The earlier name of parallel/_cpu_layers.py."""
+"""For programs that call these. The stock layers compute the same, about as fast, so they are left as they are."""
 
-from parallel._cpu_layers import *  # noqa: F403
+import contextlib
+
+adding_in_place = contextlib.nullcontext
+
+
+def install(model: object) -> None:
+    """Leaves the model as it is."""

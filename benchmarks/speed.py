@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -53,13 +52,10 @@ def matmul_rate() -> float:
     """The best rate of a large matrix multiplication, in operations a second."""
     cuda = torch.cuda.is_available()
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if cuda else torch.randn(2048, 2048)
-    products: list[Callable[[], torch.Tensor]] = [lambda: matrix @ matrix]
-    if not cuda and hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # oneDNN, which the scripts use where it wins
-        products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
     times = []
-    for product in products * 20:
+    for _ in range(20):
         start = time.perf_counter()
-        product()[0, 0].item()
+        (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * len(matrix) ** 3 / min(times)
 

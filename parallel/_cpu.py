@@ -8,8 +8,6 @@ import platform
 
 from torch import nn
 
-from parallel import _cpu_layers
-
 # oneDNN and torch each keep 1,024 kernels, 0.7 GB in all, though a packed batch's shape seldom comes again.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
@@ -17,7 +15,6 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 def tune(model: nn.Module) -> None:
     _keep_freed_memory()
-    _cpu_layers.install(model)
     os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")  # the CPU kernel needs no copy of the keys for each head
     for layer in model.modules():
         # Add an embedding's few rows to its gradient, where autograd would fill and add a whole matrix each pass.

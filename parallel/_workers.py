@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from console import Count, UserError
-from parallel import _cpu, _cpu_layers
+from parallel import _cpu
 from parallel._released import ImplicitSplit
 from parallel._split import Split
 
@@ -137,8 +137,7 @@ class Workers(ImplicitSplit):
 
     def add_gradients(self, loss: Tensor) -> None:
         summed = loss.to(self.device) * self.count  # DDP and FSDP average over the processes
-        with _cpu_layers.adding_in_place():
-            self.accelerator.backward(self.scaler.scale(summed))
+        self.accelerator.backward(self.scaler.scale(summed))
 
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, the main one's first."""

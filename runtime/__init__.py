@@ -19,8 +19,17 @@ docs/modify.md explains every call, and docs/runs.md what is promised.
 
 from runtime._batches import Batches
 from runtime._folder import Flags, with_earlier_defaults
+from runtime._optimizers import OnShards, Optimizers, learning_rates
 from runtime._released import Run
 from runtime._run import TrainingRun
-from runtime._state import Optimizers, learning_rates
 
-__all__ = ["Batches", "Flags", "Optimizers", "Run", "TrainingRun", "learning_rates", "with_earlier_defaults"]
+__all__ = [
+    "Batches",
+    "Flags",
+    "OnShards",
+    "Optimizers",
+    "Run",
+    "TrainingRun",
+    "learning_rates",
+    "with_earlier_defaults",
+]

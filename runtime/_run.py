@@ -216,9 +216,8 @@ class TrainingRun:
         self._stop_signal = number
 
     def _notice_update(self, optimizer: torch.optim.Optimizer, *unused: Any) -> None:
-        if optimizer in self._kept.optimizers.values():
-            self._before_step = None
-        elif self._kept.is_changed_by(optimizer):
+        self._before_step = None
+        if optimizer not in self._kept.optimizers.values() and self._kept.is_changed_by(optimizer):
             self.warn_once(
                 f"checkpoints do not hold this script's {type(optimizer).__name__}, so --resume would start it afresh. "
                 "Join the optimizers with runtime.Optimizers(one, other)."

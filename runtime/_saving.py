@@ -145,11 +145,9 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     safetensors.torch.save_file(apart, path)
 
 
-def like(weight: Any, saved: Tensor, shards: list[int | None] | None = None) -> Tensor:
-    """A whole tensor, placed as `weight` is. One of another shape is sharded on the dimensions that it was before."""
+def like(weight: Any, saved: Tensor) -> Tensor:
+    """A whole tensor on the weight's device, and sharded as the weight is if it has its shape."""
     saved = saved.to(weight.device)
-    if not hasattr(weight, "placements") or (saved.shape != weight.shape and not shards):
+    if not hasattr(weight, "placements") or saved.shape != weight.shape:
         return saved
-    tools = torch.distributed.tensor
-    before = [tools.Replicate() if dim is None else tools.Shard(dim) for dim in shards or []]
-    return tools.distribute_tensor(saved, weight.device_mesh, before or weight.placements, src_data_rank=None)
+    return torch.distributed.tensor.distribute_tensor(saved, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import numbers
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,31 +22,7 @@ import models
 from console import UserError
 from parallel import Workers
 from runtime import _saving
-
-
-class Optimizers:
-    """Several optimizers as one, such as Muon for the matrices and AdamW for the rest."""
-
-    def __init__(self, *members: torch.optim.Optimizer) -> None:
-        self.members = members
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [group for member in self.members for group in member.param_groups]
-
-    def zero_grad(self) -> None:
-        for member in self.members:
-            member.zero_grad()
-
-    def step(self) -> None:
-        for member in self.members:
-            member.step()
-
-
-def learning_rates(optimizer: torch.optim.Optimizer | Optimizers) -> dict[str, float]:
-    """Each group's rate, for the log: learning_rate, learning_rate/2 and so on."""
-    groups = enumerate(optimizer.param_groups, 1)
-    return {"learning_rate" + f"/{number}" * (number > 1): group["lr"] for number, group in groups}
+from runtime._optimizers import Optimizers
 
 
 def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
@@ -56,7 +33,7 @@ def pack(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         while path in tensors:
             path += "+"
         tensors[path] = value
-        return {"__tensor__": path, "shards": [getattr(p, "dim", None) for p in getattr(value, "placements", ())]}
+        return {"__tensor__": path}
     if isinstance(value, list | tuple):
         items = [pack(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"__tuple__": items}
@@ -175,11 +152,15 @@ class Kept:
         state = {}
         for index, weight in enumerate(_weights(optimizer)):
             if saved := packed["state"].get(self._names.get(id(weight))):
-                state[index] = unpack(saved, lambda entry, w=weight: _saving.like(w, load(entry), entry.get("shards")))  # type: ignore[misc]
+                state[index] = unpack(saved, functools.partial(_load_like, weight, load))
         groups = optimizer.state_dict()["param_groups"]
         for group, changed in zip(groups, unpack(packed["groups"], load), strict=False):
             group |= changed
         optimizer.load_state_dict(unpack(packed["rest"], load) | {"state": state, "param_groups": groups})
+
+
+def _load_like(weight: Tensor, load: Callable[[Any], Tensor], entry: dict[str, Any]) -> Tensor:
+    return _saving.like(weight, load(entry))
 
 
 def _weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -54,7 +54,7 @@ def tokenizer_with(name):
         [pair["chosen"] for pair in kit.PAIRS], 200, special_tokens=["<unk>", EOS], show_progress=False
     )
     hf = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token=EOS)
-    return data_tokens.Tokenizer(hf, transformers.LlamaConfig(), [])
+    return data.Tokenizer(hf, transformers.LlamaConfig(), [])
 
 
 def trained(tokenizer, tokens):
