@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe test test-gpu lint bench figures figure-sentiment figure-ppo figure-recipe
+.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-sentiment figure-ppo figure-recipe
 
 demo: .venv/installed
 	$(BIN)/python dpo.py --learning-rate 5e-5 --nll-weight 1 --epochs 2 --save-every 0
@@ -27,6 +27,10 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/speed.py $(if $(PAIRS),--pairs $(PAIRS)) $(if $(PROMPTS),--prompts $(PROMPTS)) \
 		--ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
+
+# One part: make bench-gpu FLAGS='--scripts dpo --sizes 0.5B'
+bench-gpu: .venv/installed-dev .venv-trl-1.12/installed
+	$(BIN)/python benchmarks/gpu.py $(if $(PAIRS),--pairs $(PAIRS)) --ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
 
 figures: figure-sentiment figure-ppo figure-recipe
 

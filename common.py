@@ -6,13 +6,27 @@ Shapes: N sequences, B pairs, L tokens in the longest sequence, T tokens in the 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+class Response(list[int]):
+    """Sampled token ids, which remember the log-probs that they were drawn with."""
+
+    def __init__(self, ids: Iterable[int] = (), logprobs: Iterable[float] = ()) -> None:
+        super().__init__(ids)
+        self.logprobs = list(logprobs)
+
+
+class Sizes(list[int]):
+    """Sequences' tokens. `shared` are those that each has in common with the one before: their prompt, or none."""
+
+    shared: list[int]
 
 
 @dataclass
@@ -22,10 +36,12 @@ class Tokens:
     ids: list[int]
     scored: list[bool]
     columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's others, such as a weight
+    sampled: list[float] = field(default_factory=list, compare=False)  # the answer's log-probs, by the sampler
 
     @classmethod
     def join(cls, prompt: list[int], answer: list[int]) -> Tokens:
-        return cls(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+        scored = [False] * len(prompt) + [True] * len(answer)
+        return cls(prompt + answer, scored, sampled=getattr(answer, "logprobs", []))
 
     @classmethod
     def from_spans(cls, ids: list[int], spans: list[list[int]]) -> Tokens:
@@ -89,10 +105,21 @@ class Batch:
     scored: Tensor  # (N, L) true on answer tokens
     answer_mask: Tensor  # (N, T) the answer tokens moved to the left, as a model's per-token outputs are
     margin: Tensor | None = None  # (B,) for pairs
+    sampled: Tensor | None = None  # the sampler's log-prob of each answer token, in reading order
 
     @property
     def sizes(self) -> list[int]:
-        return self.attention_mask.sum(1).tolist()
+        sizes, starts = Sizes(self.attention_mask.sum(1).tolist()), self.scored.int().argmax(1)
+        in_prompt = torch.arange(self.scored.shape[1]) < starts[:, None]
+        repeats = (starts == starts.roll(1)) & ((self.input_ids == self.input_ids.roll(1, 0)) | ~in_prompt).all(1)
+        sizes.shared = [0, *(starts * repeats).tolist()[1:]]
+        return sizes
+
+    def sampler_gap(self, logprobs: Tensor) -> dict[str, float]:
+        """For the log: how far the sampler's log-probs are from these (N, T), in nats a token, if they are known."""
+        if self.sampled is None:
+            return {}
+        return {"sampler_gap": (logprobs[self.answer_mask] - self.sampled).abs().mean().item()}
 
     def __getitem__(self, rows: list[int]) -> Batch:
         """Some rows at the same width, so that their outputs line up with the whole batch's."""
@@ -118,7 +145,9 @@ def collate(sequences: Sequence[Tokens], pad_id: int = 0, pad_to_multiple_of: in
     scored = pad([tokens.scored for tokens in sequences], 0, pad_to_multiple_of)[0].bool()
     answer_lengths = scored.sum(1)
     answer_mask = torch.arange(int(answer_lengths.max())) < answer_lengths[:, None]
-    return Batch(input_ids, attention_mask, scored, answer_mask)
+    is_sampled = [len(tokens.sampled) for tokens in sequences] == answer_lengths.tolist()
+    sampled = torch.tensor([value for tokens in sequences for value in tokens.sampled]) if is_sampled else None
+    return Batch(input_ids, attention_mask, scored, answer_mask, sampled=sampled)
 
 
 def collate_pairs(pairs: Sequence[Pair], pad_id: int = 0, pad_to_multiple_of: int = 1) -> Batch:

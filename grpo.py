@@ -178,30 +178,35 @@ def score(
 def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config) -> dict[str, float]:
     """Take clipped steps on episodes that come group after group, with an advantage each. Gives metrics."""
     workers, optimizer, mask = learner.workers, learner.optimizer, batch.answer_mask
-    old_logprobs = measure(learner.policy, batch, config, workers)
+    groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
+    minibatches = min(config.num_minibatches, len(groups))
+    is_on_policy = config.ppo_epochs * minibatches == 1  # then the update's own log-probs are the old ones
+    old_logprobs = torch.zeros(mask.shape) if is_on_policy else measure(learner.policy, batch, config, workers)
     ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
 
-    groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     history = []
     for _ in range(config.ppo_epochs):
-        for picked in torch.randperm(len(groups)).tensor_split(min(config.num_minibatches, len(groups))):
-            minibatch = groups[picked].flatten().tolist()
+        for picked in torch.randperm(len(groups)).tensor_split(minibatches):
+            minibatch = sorted(groups[picked].flatten().tolist())
             optimizer.zero_grad()
             weights = token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 logprobs = learner.policy(batch[rows], config.temperature)
-                terms = policy_loss(logprobs, old_logprobs[rows], advantages[rows, None], config)
+                old = logprobs.detach() if is_on_policy else old_logprobs[rows]
+                terms = policy_loss(logprobs, old, advantages[rows, None], config)
                 terms["loss"] = terms["policy_loss"]
                 if ref_logprobs is not None:
                     terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                 split.backward(shares["loss"].sum())
-                split.keep(**shares)
+                split.keep(old=old, **shares)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            history.append({name: x.sum().item() for name, x in split.gather().items()} | {"grad_norm": grad_norm})
+            results = split.gather()
+            old_logprobs[minibatch] = results.pop("old")
+            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:
@@ -209,6 +214,7 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config)
     return metrics | {
         "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
         "equal_groups": (advantages.view(groups.shape) == 0).all(1).float().mean().item(),
+        **batch.sampler_gap(old_logprobs),
     }
 
 

@@ -6,19 +6,21 @@ import time
 from typing import Any
 
 import datasets
+import free_reward
 import peak
+import peft
 import torch
 import transformers
 import trl
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
-def language_model(name: str) -> Any:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def language_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
-def classifier(name: str, **options: Any) -> Any:
-    return AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32, **options)
+def classifier(name: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    return AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, **options)
 
 
 def timed(function: Any, seconds: list[float]) -> Any:
@@ -29,6 +31,19 @@ def timed(function: Any, seconds: list[float]) -> Any:
         return result
 
     return wrapper
+
+
+def judged_by(name: str, dtype: torch.dtype) -> Any:
+    judge, its_tokenizer = classifier(name, dtype), AutoTokenizer.from_pretrained(name)
+    judge.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    @torch.no_grad()
+    def reward(prompts: list[str], completions: list[str], **unused: Any) -> list[float]:
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        inputs = its_tokenizer(texts, padding=True, return_tensors="pt").to(judge.device)
+        return judge(**inputs).logits[:, -1].tolist()
+
+    return reward
 
 
 def build(job: dict[str, Any], seconds: list[float]) -> Any:
@@ -52,38 +67,44 @@ def build(job: dict[str, Any], seconds: list[float]) -> Any:
         "report_to": "none",
     } | setting
     common = {"train_dataset": rows, "processing_class": tokenizer}
+    frozen = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    base = frozen if (rank := job.get("lora_rank")) else torch.float32
+    if rank:
+        task = "SEQ_CLS" if script == "reward" else "CAUSAL_LM"
+        common["peft_config"] = peft.LoraConfig(
+            task_type=task, r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
 
     if script == "dpo":
         # Precomputing happens in the constructor, and counts as ours does.
         trl.DPOTrainer._precompute_ref_logps = timed(trl.DPOTrainer._precompute_ref_logps, seconds)
-        return trl.DPOTrainer(language_model(name), args=trl.DPOConfig(**options), **common)
+        return trl.DPOTrainer(language_model(name, base), args=trl.DPOConfig(**options), **common)
     if script == "reward":
-        return trl.RewardTrainer(classifier(name, num_labels=1), args=trl.RewardConfig(**options), **common)
+        return trl.RewardTrainer(classifier(name, base, num_labels=1), args=trl.RewardConfig(**options), **common)
     if script == "sft":
         common["train_dataset"] = rows.rename_column("chosen", "completion").remove_columns("rejected")
-        return trl.SFTTrainer(language_model(name), args=trl.SFTConfig(**options), **common)
+        return trl.SFTTrainer(language_model(name, base), args=trl.SFTConfig(**options), **common)
     if script == "grpo":
-        judge, its_tokenizer = classifier(job["reward_model"]), AutoTokenizer.from_pretrained(job["reward_model"])
-        judge.to("cuda" if torch.cuda.is_available() else "cpu")
-
-        @torch.no_grad()
-        def reward(prompts: list[str], completions: list[str], **unused: Any) -> list[float]:
-            texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-            inputs = its_tokenizer(texts, padding=True, return_tensors="pt").to(judge.device)
-            return judge(**inputs).logits[:, -1].tolist()
-
-        options |= {"generation_batch_size": job["batch_size"], "num_generations": 4, "max_completion_length": 24}
+        reward = judged_by(job["reward_model"], frozen) if job["reward_model"] else free_reward.letters
+        options |= {"generation_batch_size": job["batch_size"], "num_generations": job["group_size"]}
+        options["max_completion_length"] = job["new_tokens"]
         config = trl.GRPOConfig(beta=0.1, loss_type="grpo", disable_dropout=True, **options)
-        return trl.GRPOTrainer(language_model(name), reward, args=config, **common)
+        return trl.GRPOTrainer(language_model(name, base), reward, args=config, **common)
 
     from trl.experimental import ppo
 
     tokenizer.padding_side = "left"
     common["train_dataset"] = rows.map(lambda row: tokenizer(row["prompt"]), remove_columns=rows.column_names)
     options |= {"total_episodes": job["steps"] * job["batch_size"], "num_sample_generations": 0, "stop_token": "eos"}
-    config = ppo.PPOConfig(response_length=24, temperature=1.0, kl_coef=0.1, num_ppo_epochs=4, **options)
-    scorers = {key: classifier(job["reward_model"]) for key in ("reward_model", "value_model")}
-    return ppo.PPOTrainer(config, model=language_model(name), ref_model=language_model(name), **scorers, **common)
+    config = ppo.PPOConfig(response_length=job["new_tokens"], temperature=1.0, kl_coef=0.1, num_ppo_epochs=4, **options)
+    scorers = {"reward_model": classifier(job["reward_model"], frozen), "value_model": classifier(job["reward_model"])}
+    return ppo.PPOTrainer(
+        config,
+        model=language_model(name, base),
+        ref_model=None if rank else language_model(name, frozen),
+        **scorers,
+        **common,
+    )
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ import transformers
 import tyro
 
 _HERE = Path(__file__).resolve().parent
+HEADING = "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
+HEADING += "|---" * 9 + "|"
 _Script = Literal["sft", "reward", "dpo", "ppo", "grpo"]
 # What TRL is tried with. Gradient checkpointing, its default, is off in all: it only adds work.
 _SETTINGS: dict[str, list[dict[str, Any]]] = {
@@ -44,6 +46,14 @@ class Config:
     """Runs of each side; the median is reported."""
     steps: int = 3
     """Steps in a run."""
+    batch_size: int | None = None
+    """8 pairs or 32 episodes by default."""
+    group_size: int = 4
+    """Of grpo."""
+    free_reward: bool = False
+    """Give grpo a reward that costs nothing, so that the policy alone is timed."""
+    peer_setting: int | None = None
+    """Give TRL this one of the script's settings, counted from 0, and try no other."""
     ppo_peer: str | None = None
     """A Python with TRL 1.12, the last release with PPO."""
 
@@ -60,23 +70,18 @@ def matmul_rate() -> float:
     return 2 * len(matrix) ** 3 / min(times)
 
 
-def random_qwen2(folder: Path, shape: dict[str, int]) -> str:
-    """Random weights with Qwen's vocabulary size, and a tokenizer of bytes."""
-    config = transformers.Qwen2Config(vocab_size=151936, num_key_value_heads=2, tie_word_embeddings=True, **shape)
-    transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
+def random_qwen2(folder: Path, shape: dict[str, Any], texts: list[str] | None = None) -> str:
+    """Random weights with Qwen's vocabulary size. The tokenizer is one of bytes, or is learned from `texts`."""
+    defaults = {"vocab_size": 151936, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**defaults | shape))
+    model.save_pretrained(folder)
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[]).save_pretrained(folder)
+    tokenizer = transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[])
+    (tokenizer.train_new_from_iterator(texts, 32000, show_progress=False) if texts else tokenizer).save_pretrained(
+        folder
+    )
     return str(folder)
-
-
-def gpu_model(folder: Path) -> str:
-    """Qwen2.5-0.5B or, with no Hub in reach, its shape."""
-    try:
-        transformers.AutoConfig.from_pretrained("Qwen/Qwen2.5-0.5B")
-        return "Qwen/Qwen2.5-0.5B"
-    except OSError:
-        shape = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14}
-        return random_qwen2(folder, shape)
 
 
 def example_pairs(path: Path) -> Path:
@@ -87,11 +92,13 @@ def example_pairs(path: Path) -> Path:
 
 def save_scorer(model: str, folder: Path) -> None:
     """A reward model of the policy's size. For speed it need not be trained."""
-    transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
+    transformers.AutoModelForSequenceClassification.from_pretrained(model, **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
-def make_job(script: str, config: Config, model: str | None, scratch: Path) -> dict[str, Any]:
+def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
     job: dict[str, Any] = {
         "script": script,
         "steps": config.steps,
@@ -100,24 +107,28 @@ def make_job(script: str, config: Config, model: str | None, scratch: Path) -> d
         "flags": [],
     }
     if script in ("sft", "reward", "dpo"):
-        return job | {
-            "model": model or "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "data": str(config.pairs),
-            "batch_size": 8,
-        }
-    job |= {"model": model or "distilbert/distilgpt2", "data": str(config.prompts), "batch_size": 32}
-    if script == "grpo" and not model:
-        job["reward_model"] = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-        job["flags"] += ["--reward-label", "POSITIVE"]
-    else:
-        job["reward_model"] = str(scratch / "scorer")
-        in_own_process(f"save_scorer({job['model']!r}, Path({job['reward_model']!r}))")
+        job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.pairs)}
+        return job | {"batch_size": config.batch_size or 8}
+    job |= {"model": "distilbert/distilgpt2", "data": str(config.prompts), "batch_size": config.batch_size or 32}
     if script == "ppo":
-        job["flags"] += ["--value-model", job["reward_model"], "--ppo-epochs", "4"]
+        in_own_process(f"save_scorer({job['model']!r}, Path({str(scratch / 'scorer')!r}))")
+        return with_rollouts(job, str(scratch / "scorer"), 24, config.group_size)
+    job["flags"] += [] if config.free_reward else ["--reward-label", "POSITIVE"]
+    judge = None if config.free_reward else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return with_rollouts(job, judge, 24, config.group_size)
+
+
+def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int, group_size: int) -> dict[str, Any]:
+    job |= {"reward_model": reward_model, "new_tokens": new_tokens, "group_size": group_size}
+    if job["script"] == "ppo":
+        job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4]
     else:
         job["minibatches"] = 2
-    job["flags"] += ["--reward-model", job["reward_model"], "--num-minibatches", str(job["minibatches"])]
-    job["flags"] += ["--max-new-tokens", "24", "--kl-coef", "0.1"]
+        job["flags"] += ["--group-size", group_size]
+    job["flags"] += (
+        ["--reward-model", reward_model] if reward_model else ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
+    )
+    job["flags"] += ["--num-minibatches", job["minibatches"], "--max-new-tokens", new_tokens, "--kl-coef", 0.1]
     return job
 
 
@@ -145,12 +156,14 @@ def run_peer(python: str, job: dict[str, Any], setting: dict[str, Any]) -> dict[
         return _result([python, str(_HERE / "peer.py"), json.dumps(job | {"setting": setting, "folder": folder})])
 
 
-def fastest_setting(python: str, job: dict[str, Any]) -> dict[str, Any] | None:
-    """Each is tried for one step."""
+def fastest_setting(python: str, job: dict[str, Any], settings: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Each gets a short trial."""
+    if len(settings) == 1:
+        return settings[0]
     tried = []
-    for setting in _SETTINGS[job["script"]]:
+    for setting in settings:
         try:
-            result = run_peer(python, job | {"steps": 1}, setting)
+            result = run_peer(python, job | {"steps": job.get("trial_steps", 1)}, setting)
             tried.append((result["seconds"], setting))
             print(f"  TRL with {setting}: {result['seconds']:.1f} s, {result['gigabytes']:.1f} GB", flush=True)
         except RuntimeError as error:
@@ -179,9 +192,11 @@ def needed_operations(job: dict[str, Any], response: float) -> float:
     (body, head), prompt = _weights(job["model"]), mean["prompt"]
     if job["script"] == "ppo":  # sampling, reference and 4 updates; then the critic's 1 + 4, and the reward model
         return 2 * (14 * (body * (prompt + response) + head * response) + 14 * body * (prompt + response))
-    if job["script"] == "grpo":  # sampling, reference and 1 update, with a prompt shared by 4; then the reward model
-        judge = _weights(job["reward_model"])[0]
-        return 2 * (5 * (body * (prompt / 4 + response) + head * response) + judge * (prompt + response))
+    if job["script"] == "grpo":  # sampling, reference and 1 update, with a shared prompt; then the reward model
+        judge = _weights(job["reward_model"])[0] if job["reward_model"] else 0
+        return 2 * (
+            5 * (body * (prompt / job["group_size"] + response) + head * response) + judge * (prompt + response)
+        )
     answers = mean["chosen"] + 1 + (0 if job["script"] == "sft" else mean["rejected"] + 1)
     passes = 4 if job["script"] == "dpo" else 3
     return 2 * passes * (body * (prompt + answers) + (0 if job["script"] == "reward" else head * answers))
@@ -193,10 +208,11 @@ def summary(results: list[dict[str, float]], examples: int) -> tuple[float, floa
     return rate, memory, f"{rate:.2f} ({rates[0]:.2f} to {rates[-1]:.2f}) | {memory:.2f}"
 
 
-def compare(job: dict[str, Any], config: Config, limit: float) -> str:
+def compare(job: dict[str, Any], config: Config, settings: list[dict[str, Any]], limit: float) -> str:
     python = config.ppo_peer if job["script"] == "ppo" else sys.executable
     has_peer = python and not subprocess.run([python, "-c", "import trl"], capture_output=True).returncode
-    setting = fastest_setting(python, job) if python and has_peer else None
+    settings = settings if config.peer_setting is None else [settings[config.peer_setting]]
+    setting = fastest_setting(python, job, settings) if python and has_peer else None
     flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
     ours, theirs = [], []
     for _ in range(config.repeats):
@@ -221,18 +237,15 @@ def main(config: Config) -> None:
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
         config.pairs = config.pairs or example_pairs(Path(scratch, "pairs.jsonl"))
-        cuda = torch.cuda.is_available()
-        model = in_own_process(f"gpu_model(Path({scratch!r}, 'model'))").splitlines()[-1] if cuda else None
         for script in config.scripts:
             print(script, flush=True)
-            job = make_job(script, config, model, Path(scratch))
+            job = make_job(script, config, Path(scratch))
             rows = Path(job["data"]).read_text().splitlines(keepends=True)[: job["steps"] * job["batch_size"]]
             job["data"] = str(Path(scratch, f"{script}.jsonl"))  # both sides then train on the very same rows
             Path(job["data"]).write_text("".join(rows))
-            lines.append(compare(job, config, limit))
+            lines.append(compare(job, config, _SETTINGS[script], limit))
             print(f"  {lines[-1]}", flush=True)
-    print("| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |")
-    print("|---" * 9 + "|", *lines, sep="\n")
+    print(HEADING, *lines, sep="\n")
 
 
 if __name__ == "__main__":

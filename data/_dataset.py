@@ -90,6 +90,13 @@ class Dataset:
     def __len__(self) -> int:
         return self._stats["kept"]
 
+    @property
+    def mean_length(self) -> int:
+        """Of the rows read so far, in tokens, with the room that is left for a response."""
+        lengths = {min(int(length), self._room): count for length, count in self._stats["lengths"].items()}
+        mean = sum(length * count for length, count in lengths.items()) // sum(lengths.values())
+        return mean + self._max_length - self._room
+
     def __getitem__(self, index: int) -> Any:
         return self._example(self._table.slice(index, 1).to_pylist()[0])
 

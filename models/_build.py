@@ -22,12 +22,12 @@ def load_tokenizer(flags: Flags) -> Tokenizer:
 
 def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
     hf = _loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
-    return Policy(hf, tokenizer, workers.compute_dtype)
+    return Policy(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
 
 
 def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
     hf = _loading.load(flags.model, "--model", "SEQ_CLS", flags, tokenizer, workers)
-    return Scorer(hf, tokenizer, workers.compute_dtype)
+    return Scorer(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
 
 
 def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
@@ -37,7 +37,7 @@ def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers)
     if not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
         raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
     hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, max(own, tokenizer, key=lambda t: len(t.hf)), workers)
-    critic = Scorer(hf, tokenizer, workers.compute_dtype)
+    critic = Scorer(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
     if not critic.is_decoder:
         raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
     return critic
@@ -50,11 +50,15 @@ def load_reward_model(name: str, label: str | None, flags: Flags, workers: Worke
     labels = {str(each): index for index, each in hf.config.id2label.items()}
     if label not in labels and (label is not None or len(labels) > 1):
         raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
-    return Scorer(hf, own, workers.compute_dtype, 0 if label is None else labels[label])
+    return Scorer(hf, own, workers.compute_dtype, 0 if label is None else labels[label], workers.stays_as_loaded)
 
 
 def frozen_copy(model: _Model) -> _Model:
     """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    if (
+        getattr(model.hf, "awaits_sharding", False) and not model.is_sharded
+    ):  # each will be copied shard by shard, so the host needs no second one
+        shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     shared[id(model.tokenizer)] = model.tokenizer
     return copy.deepcopy(model, shared).requires_grad_(False).eval()

@@ -71,7 +71,9 @@ def load(
 
     # Trained weights are fp32, so that small updates survive. Frozen ones stay as stored if that is the compute dtype.
     keep_dtype = (frozen or uses_lora) and config.dtype == workers.compute_dtype
-    options = {"dtype": workers.compute_dtype if keep_dtype else torch.float32}
+    options: dict[str, Any] = {"dtype": workers.compute_dtype if keep_dtype else torch.float32}
+    if workers.flags.fsdp:  # as stored, they stay mapped from the file until each layer is cast and sharded
+        options["dtype"] = "auto"
     if flags.load_in_4bit and (frozen or uses_lora):
         options |= _four_bit_options(workers)
     model, missing = _from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
@@ -83,6 +85,7 @@ def load(
             and len(model.get_parameter(key)) == 1
         ):
             weight = model.get_parameter(key)
+            weight.data = weight.data.float() if workers.flags.fsdp else weight.data
             nn.init.normal_(weight, std=(weight.shape[1] + 1) ** -0.5)
     _fit_to_tokenizer(model, tokenizer, task)
     if uses_lora:
@@ -93,8 +96,9 @@ def load(
 
     if frozen:
         model.requires_grad_(False)
+    model.awaits_sharding = workers.flags.fsdp
     for weight in model.parameters():
-        if weight.requires_grad:
+        if weight.requires_grad and not workers.flags.fsdp:
             weight.data = weight.data.float()
     _tune_modules(model)
     if flags.gradient_checkpointing and not frozen:

@@ -6,74 +6,87 @@ V tokens in the vocabulary.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import common
 import console
-from common import Batch, Tokens
+import parallel
+from common import Batch
 from data import Tokenizer
-from models import _packing
+from models import _head, _packing, _sampler
+from models._packing import send
+from models._probe import Probe
 
 _LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
-_Head = Callable[[Tensor], Tensor]
+_MAX_SLOTS = 1024  # each has a row of logits
 
 
 class Model(nn.Module):
-    """What a policy and a scorer share: a transformers or peft model (`.hf`), and the way to its hidden states."""
+    """What a policy and a scorer share: a transformers or peft model (`.hf`), and the way to its hidden states.
+
+    It takes the plain paths until `choose_paths` has run: at once with `probe`, and otherwise in `workers.prepare`.
+    """
+
+    entry_points: tuple[str, ...] = ("choose_paths",)  # beside `forward`: FSDP gathers the weights for these
 
     def __init__(self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype) -> None:
         super().__init__()
-        self.hf, self.tokenizer, self._compute_dtype = hf, tokenizer, compute_dtype
-        self.packed = False
+        self.hf, self.tokenizer, self.compute_dtype = hf, tokenizer, compute_dtype
+        self.packed = self.is_compiled = self.is_probed = self.is_sharded = False
 
     @property
     def core(self) -> Any:
         """The transformers model, with any LoRA layers in place."""
         return self.hf.get_base_model() if hasattr(self.hf, "peft_config") else self.hf
 
-    def _autocast(self) -> torch.autocast:
-        enabled = self._compute_dtype != torch.float32
-        return torch.autocast(self.core.device.type, self._compute_dtype if enabled else None, enabled)
+    def choose_paths(self, workers: parallel.Workers | None = None) -> None:
+        """Try the fast paths where the model is now."""
+        was_training, self.packed = self.hf.training, False
+        self.hf.eval()
+        self._choose(Probe(self, workers))
+        self.hf.train(was_training)
+        self.is_probed = True
 
-    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
-        width = int(batch.attention_mask.sum(1).max())
-        mask = batch.attention_mask[:, :width].to(self.core.device)
-        return {"input_ids": batch.input_ids[:, :width].to(self.core.device), "attention_mask": mask.long()}
+    def _choose(self, probe: Probe) -> None:
+        self.packed = probe.packing()
+        self.is_compiled = self.packed and probe.compile_layers()
 
-    def _hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
+    def autocast(self, cache_enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+        if self.compute_dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.core.device.type, self.compute_dtype, cache_enabled=cache_enabled)
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        width, device = max(batch.sizes), self.core.device
+        return {name: send(getattr(batch, name)[:, :width], device) for name in ("input_ids", "attention_mask")}
+
+    def hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
+        """The last hidden states at the positions marked in `wanted` (N, L): (M, H)."""
         if self.packed:
             return _packing.hidden_states(self.core.base_model, batch, wanted)
-        hidden = self.core.base_model(**self._inputs(batch), use_cache=False).last_hidden_state  # (N, L, H)
-        return hidden[wanted[:, : hidden.shape[1]]]
+        return _at(self.core.base_model(**self.inputs(batch), use_cache=False).last_hidden_state, wanted)
 
-    @torch.no_grad()
-    def _try_packing(self) -> None:
-        """Take the fast path if it gives the plain path's result on a small batch."""
-        expected = self._hidden(_PROBE, _PROBE.scored)
-        self.packed = _packing.enable(self.core)
-        try:
-            self.packed = self.packed and _agree(self._hidden(_PROBE, _PROBE.scored), expected)
-        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):  # its layers are wired otherwise
-            self.packed = False
-        if not self.packed:
-            console.say(f"{self.core.config.model_type} cannot be packed: using plain padding, which is slower.")
+    def free_memory(self) -> float:
+        return parallel.free_memory(self.core.device)
 
-
-_PROBE = common.collate([Tokens.join([3, 4, 5], [6, 7]), Tokens.join([3, 4, 5], [8, 9, 3]), Tokens.join([7], [5, 6])])
-
-
-def _agree(actual: Tensor, expected: Tensor) -> bool:
-    tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-    return actual.shape == expected.shape and bool(
-        (actual - expected).float().norm() <= tolerance * expected.float().norm()
-    )
+    def bytes_per_token(self) -> int:
+        """A generous estimate of what a backward pass keeps."""
+        config = self.core.config.get_text_config()
+        hidden, layers = self.core.get_input_embeddings().weight.shape[1], config.num_hidden_layers
+        attended = config.num_attention_heads * (getattr(config, "head_dim", None) or 0)
+        experts = (getattr(config, "num_experts_per_tok", None) or 1) * (
+            getattr(config, "moe_intermediate_size", None) or 0
+        )
+        inner = max(getattr(config, "intermediate_size", None) or 4 * hidden, experts)
+        layer = (24 * max(hidden, attended) + 6 * inner) * self.compute_dtype.itemsize
+        return 4 * hidden * layers + 3 * layer if self.core.is_activation_checkpointing else (layers + 2) * layer
 
 
 def _before_answer(batch: Batch) -> Tensor:
@@ -81,25 +94,40 @@ def _before_answer(batch: Batch) -> Tensor:
     return batch.scored.roll(-1, dims=1)
 
 
+def _places(mask: Tensor, device: torch.device) -> Tensor:
+    """Found on the host: indexing with the mask itself would wait for the device."""
+    return send(mask.numpy().flatten().nonzero()[0], device)
+
+
+def _at(values: Tensor, wanted: Tensor) -> Tensor:
+    """(N, L, ...) to (M, ...)."""
+    return values.flatten(0, 1).index_select(0, _places(wanted[:, : values.shape[1]], values.device))
+
+
 def _by_answer(values: Tensor, batch: Batch) -> Tensor:
     """(M, ...) to (N, T, ...), with zeros as padding."""
-    padded = values.new_zeros(*batch.answer_mask.shape, *values.shape[1:])
-    return padded.index_put((batch.answer_mask.to(values.device),), values)
+    padded = values.new_zeros(batch.answer_mask.numel(), *values.shape[1:])
+    return padded.index_copy(0, _places(batch.answer_mask, values.device), values).unflatten(0, batch.answer_mask.shape)
 
 
 class Policy(Model):
     """A causal language model."""
 
-    entry_points = ("generate", "_features")  # beside `forward`: FSDP gathers the weights for these
+    entry_points = ("choose_paths", "generate", "_features")
 
-    def __init__(self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype) -> None:
+    def __init__(self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype, probe: bool = True) -> None:
         super().__init__(hf, tokenizer, compute_dtype)
-        self._knows_head = True  # while it is checked
-        self._knows_head = self._check_head()
+        self._knows_head, self.sampler = False, "plain"
+        self._pick: _head.Pick = _head.pick_in_place
+        if probe:
+            self.choose_paths()
+
+    def _choose(self, probe: Probe) -> None:
+        self._knows_head, self._pick, self.sampler = probe.head(), probe.pick(), "plain"
         if self._knows_head:
-            self._try_packing()
-        else:
-            console.say(f"{self.core.config.model_type} has an unusual head: using plain padding, which is slower.")
+            super()._choose(probe)
+        if self.packed:
+            self.sampler = probe.sampler()
 
     def forward(
         self,
@@ -117,46 +145,50 @@ class Policy(Model):
         """
         if beside is not None and not of_logits:
             raise ValueError("`beside` names a second model for `of_logits`, which is missing")
-        targets = batch.input_ids[batch.scored].to(self.core.device)
-        with self._autocast():
-            sources = [] if beside is None else [getattr(beside, "module", beside)._as_constant(batch)]
+        targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
+        has_room = 2**34 < self.free_memory() < math.inf and not of_logits
+        size = max(1, _LOGITS_PER_CHUNK * (4 if has_room else 1) // self.core.get_input_embeddings().weight.shape[0])
+        with self.autocast():
+            sources = [] if beside is None else [parallel.Workers.unwrap(beside)._as_constant(batch)]
             states, features = self._predict(batch)
-            sources.insert(0, (features, self._logits))
-            size = max(1, _LOGITS_PER_CHUNK // self.core.get_input_embeddings().weight.shape[0])
+            sources.insert(0, (features, self.logits if self._knows_head else torch.clone))  # `_pick` overwrites them
             *early, last = zip(targets.split(size), *(each.split(size) for each, _ in sources), strict=True)
-            read = functools.partial(_read_chunk, [head for _, head in sources], temperature, of_logits)
+            read = functools.partial(
+                _head.read_chunk, [head for _, head in sources], self._pick, temperature, of_logits
+            )
             # Logits are recomputed in the backward pass, one chunk at a time. It starts with the last.
-            parts = [checkpoint(read, *chunk, use_reentrant=False) for chunk in early] + [read(*last)]
-        logprobs, *extra = (_by_answer(torch.cat(each), batch).cpu() for each in zip(*parts, strict=True))
-        extra = [_by_answer(states.float(), batch), *extra] if return_states else extra
-        return (logprobs, *extra) if extra else logprobs
+            parts = [checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in early]
+            parts.append(read(*last))
+        kept = [_by_answer(states.float(), batch)] if return_states else []
+        logprobs, *extra = (_by_answer(torch.cat(each).cpu(), batch) for each in zip(*parts, strict=True))
+        return (logprobs, *kept, *extra) if kept or extra else logprobs
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The states before the answer tokens, (M, H), and what `_logits` takes: the same, or the finished logits."""
+        """The states before the answer tokens, (M, H), and what the head takes: the same, or the finished logits."""
         wanted = _before_answer(batch)
         if self._knows_head:
-            states = self._hidden(batch, wanted)
+            states = self.hidden(batch, wanted)
             return states, states
-        output = self.core(**self._inputs(batch), use_cache=False, output_hidden_states=True)
-        wanted = wanted[:, : output.logits.shape[1]]
-        return output.hidden_states[-1][wanted], output.logits[wanted]
+        output = self.core(**self.inputs(batch), use_cache=False, output_hidden_states=True)
+        return _at(output.hidden_states[-1], wanted), _at(output.logits, wanted)
 
     @torch.no_grad()
-    def _as_constant(self, batch: Batch) -> tuple[Tensor, _Head]:
+    def _as_constant(self, batch: Batch) -> tuple[Tensor, _head.Head]:
         """For another model's chunks. They are read outside our own forward pass, where FSDP has sharded the head."""
-        features, head = self._features(batch), self.core.get_output_embeddings()
-        whole = {name: getattr(each, "full_tensor", each.detach)() for name, each in head.named_parameters()}
+        features, layer = self._features(batch), self.core.get_output_embeddings()
+        if not self._knows_head:
+            return features, torch.detach
+        whole = {name: getattr(each, "full_tensor", each.detach)() for name, each in layer.named_parameters()}
         return features, functools.partial(
-            self._logits, head=functools.partial(torch.func.functional_call, head, whole)
+            self.logits, layer=functools.partial(torch.func.functional_call, layer, whole)
         )
 
     def _features(self, batch: Batch) -> Tensor:
         return self._predict(batch)[1]
 
-    def _logits(self, states: Tensor, head: _Head | None = None) -> Tensor:
-        if not self._knows_head:
-            return states.clone()  # the caller overwrites them
-        config, logits = self.core.config.get_text_config(), (head or self.core.get_output_embeddings())(states)
+    def logits(self, states: Tensor, layer: _head.Head | None = None) -> Tensor:
+        """(M, H) to (M, V)."""
+        config, logits = self.core.config.get_text_config(), (layer or self.core.get_output_embeddings())(states)
         if (scale := (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)) != 1:
             logits = logits * scale
         if cap := getattr(config, "final_logit_softcapping", None):
@@ -164,90 +196,67 @@ class Policy(Model):
         return logits
 
     @torch.no_grad()
-    def _check_head(self) -> bool:
-        """Does `_logits` do what the model does? The test blows the logits up, since a cap spares small ones."""
-        with self.core.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: logits * 100):
-            expected = self.core(**self._inputs(_PROBE), use_cache=False).logits[_PROBE.attention_mask]
-            try:
-                return _agree(self._logits(self._hidden(_PROBE, _PROBE.attention_mask)), expected)
-            except (RuntimeError, AttributeError):
-                return False
+    def generate(
+        self,
+        prompts: list[list[int]],
+        draws: Tensor,
+        temperature: float,
+        cache_tokens: int | None = None,
+        return_logprobs: bool = False,
+    ) -> Any:
+        """Turn uniform draws (N, T) into tokens, with -1 after a stop id. The KV cache holds `cache_tokens`."""
+        count = (cache_tokens or self._cache_tokens()) // (max(map(len, prompts)) + draws.shape[1])
+        count = max(1, min(count, len(prompts), _MAX_SLOTS))
+        with torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext():
+            if self.sampler == "plain":
+                starts = range(0, len(prompts), count)
+                parts = [
+                    _sampler.plainly(self, prompts[i : i + count], draws[i : i + count], temperature) for i in starts
+                ]
+            else:
+                slots, waits_are_free = (
+                    _sampler.Slots(self, prompts, draws, temperature, count),
+                    self.core.device.type == "cpu",
+                )
+                parts = [slots.run(1 if waits_are_free else min(16, draws.shape[1]), self.sampler == "graphs")]
+        tokens, logprobs = (torch.cat(each) for each in zip(*parts, strict=True))
+        return (tokens, logprobs) if return_logprobs else tokens
 
-    def generate(self, prompts: list[list[int]], draws: Tensor, temperature: float) -> Tensor:
-        """Turn uniform draws (N, T) into tokens, with -1 after a stop id. The model's generation config has no say."""
-        device = self.core.device
-        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        ids, mask = (tensor.to(device) for tensor in common.pad(list(distinct), left=True))
-        cache = transformers.DynamicCache(config=self.core.config)
-        stop_ids, draws = torch.tensor(self.tokenizer.stop_ids, device=device), draws.to(device)
-        tokens = torch.full(draws.shape, -1, device=device)
-        running = torch.arange(len(prompts), device=device)  # the sequences that have not ended
-        source = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)  # their rows in the cache
-        with self._autocast():
-            for step in range(draws.shape[1]):
-                positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-                inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions}
-                logits = self.core(**inputs, cache=cache, use_cache=True, logits_to_keep=1).logits[source, -1]
-                cumulative = (logits.float() / temperature).softmax(-1).cumsum_(-1)
-                drawn = torch.searchsorted(cumulative, (1 - draws[running, step, None]) * cumulative[:, -1:])
-                tokens[running, step] = drawn = drawn[:, 0].clamp(max=logits.shape[1] - 1)
-                goes_on = ~torch.isin(drawn, stop_ids)
-                running, source, ids = running[goes_on], source[goes_on], drawn[goes_on, None]
-                if not len(running):
-                    break
-                if step == 0 or len(source) < len(mask):
-                    cache.reorder_cache(source)
-                mask = nn.functional.pad(mask[source], (0, 1), value=True)
-                source = torch.arange(len(running), device=device)
-        return tokens.cpu()
-
-
-def _read_chunk(
-    heads: list[_Head], temperature: float, of_logits: Callable[..., Tensor] | None, targets: Tensor, *features: Tensor
-) -> tuple[Tensor, ...]:
-    logits = [head(each).float() for head, each in zip(heads, features, strict=True)]
-    logits = logits if temperature == 1 else [each / temperature for each in logits]
-    if not of_logits:
-        return (_TargetLogprob.apply(logits[0], targets[:, None])[:, 0],)
-    logprobs = logits[0].log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-    with torch.autocast(targets.device.type, enabled=False):
-        return logprobs, of_logits(*logits)
-
-
-class _TargetLogprob(torch.autograd.Function):
-    """log_softmax(logits)[target]. It and its gradient overwrite the logits, where autograd would make three copies."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets)
-        total = logits.exp_().sum(-1, keepdim=True)
-        ctx.save_for_backward(logits, total, targets)
-        return picked - total.log()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        exponentials, total, targets = ctx.saved_tensors
-        return exponentials.mul_(-grad / total).scatter_add_(-1, targets, grad), None  # grad * (one-hot - softmax)
+    def _cache_tokens(self) -> int:
+        """Half of a card's free memory. The plain sampler also reads that many tokens in one pass, so it gets fewer."""
+        if self.sampler == "plain" or self.free_memory() == math.inf:
+            return 2**14 if self.core.device.type == "cpu" else 2**16
+        config = self.core.config.get_text_config()
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+        size = size or config.hidden_size // config.num_attention_heads
+        return int(self.free_memory() / 2 / (2 * config.num_hidden_layers * heads * size * self.compute_dtype.itemsize))
 
 
 class Scorer(Model):
     """A sequence classifier, read as one number: a reward model, or a critic."""
 
-    def __init__(self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype, label: int = 0) -> None:
+    def __init__(
+        self, hf: Any, tokenizer: Tokenizer, compute_dtype: torch.dtype, label: int = 0, probe: bool = True
+    ) -> None:
         super().__init__(hf, tokenizer, compute_dtype)
         self._label = label
         self.is_decoder = hasattr(self.core, "score")
-        if self.is_decoder:
-            self._try_packing()
-        else:
+        if not self.is_decoder:
             console.say(f"{self.core.config.model_type} is an encoder: using plain padding and its own pooling.")
+        if probe:
+            self.choose_paths()
+
+    def _choose(self, probe: Probe) -> None:
+        if self.is_decoder:
+            super()._choose(probe)
 
     def forward(self, batch: Batch, per_token: bool = False) -> Tensor:
         """The score at each sequence's last token, (N,). Or, as a critic, before each answer token, (N, T)."""
-        with self._autocast():
+        with self.autocast():
             if not self.is_decoder:
-                return self.core(**self._inputs(batch)).logits[:, self._label].float().cpu()
+                return self.core(**self.inputs(batch)).logits[:, self._label].float().cpu()
             last = torch.arange(batch.input_ids.shape[1]) == batch.attention_mask.sum(1, keepdim=True) - 1
-            states = self._hidden(batch, _before_answer(batch) if per_token else last)
+            states = self.hidden(batch, _before_answer(batch) if per_token else last)
             scores = self.core.score(states)[:, self._label].float()
-        return (_by_answer(scores, batch) if per_token else scores).cpu()
+        return _by_answer(scores.cpu(), batch) if per_token else scores.cpu()

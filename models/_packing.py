@@ -2,71 +2,90 @@
 
     [prompt][chosen][rejected][another prompt and its only answer]...
 
-Attention runs segment by segment: first a prompt with its first answer, then each other answer, which sees that prompt
-and itself. Nothing is computed for any other block.
+A prompt with its first answer is a segment. So is each other answer, which sees that prompt and itself. The layout is
+worked out on the host, so that nothing here waits for the device.
 """
+
+from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
 from common import Batch
+from models import _attention
 
 
-@dataclass
-class _Segments:
-    lengths: list[int] = field(default_factory=list)
-    prompts: list[tuple[int, int]] = field(default_factory=list)  # the segment with its prompt, and the tokens shared
-    masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # shared by the layers
+def send(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """To the device, without waiting for it."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+class Segments:
+    """`lengths` are the segments' own tokens. `prompts` says where in the row the others that each one sees stand."""
+
+    def __init__(self, lengths: list[int], prompts: list[range], device: torch.device) -> None:
+        edges = np.cumsum([0, *lengths])
+        seen = [np.r_[p.start : p.stop, start:end] for p, start, end in zip(prompts, edges, edges[1:], strict=False)]
+        self._edges = send(edges, device, torch.int32)
+        self._key_edges = send(np.cumsum([0, *map(len, seen)]), device, torch.int32)
+        self._seen = send(np.concatenate(seen), device) if any(prompts) else None
+        self._longest = -(-max(map(len, seen)) // 128) * 128
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self._seen is not None:
+            key, value = key.index_select(0, self._seen), value.index_select(0, self._seen)
+        return _attention.causal(query, key, value, self._edges, self._key_edges, self._longest, window(module), scale)
+
+
+def run(trunk: Any, ids: Tensor, positions: Tensor, layout: Any) -> Tensor:
+    """The last hidden states of one packed row. `layout.attend` does every layer's attention."""
+    no_mask = torch.empty(1, 1, 1, 1, device=ids.device)  # given a 4-d mask, transformers builds none
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": no_mask}
+    return trunk(**inputs, use_cache=False, packed_segments=layout).last_hidden_state[0]
 
 
 def hidden_states(trunk: Any, batch: Batch, wanted: Tensor) -> Tensor:
     """The last hidden states at the positions marked in `wanted` (N, L), in reading order: (M, H)."""
-    columns = torch.arange(wanted.shape[1])
-    ends = ((columns + 1) * wanted).amax(1).tolist()  # what follows the last wanted position changes nothing
-    starts = batch.scored.int().argmax(1).tolist()
-    rows_of: dict[tuple[int, ...], list[int]] = {}
-    for row, ids in enumerate(batch.input_ids.tolist()):
-        rows_of.setdefault(tuple(ids[: starts[row]]), []).append(row)
+    all_ids, is_read, columns = batch.input_ids.numpy(), wanted.numpy(), np.arange(wanted.shape[1])
+    ends = ((columns + 1) * is_read).max(1)  # what follows the last wanted position changes nothing
+    starts = batch.scored.numpy().argmax(1)
+    rows_of: dict[bytes, list[int]] = {}
+    for row, start in enumerate(starts):
+        rows_of.setdefault(all_ids[row, :start].tobytes(), []).append(row)
 
-    segments, ids, positions = _Segments(), [], []
-    place = torch.zeros_like(batch.input_ids)  # (N, L) where each token stands in the packed row
-
-    for prompt_ids, rows in rows_of.items():
-        first, offset = len(segments.lengths), sum(segments.lengths)
+    ids, positions, prompts, total = [], [], [], 0
+    place = np.zeros_like(all_ids)  # (N, L) where each token stands in the packed row
+    for rows in rows_of.values():
+        offset = total
         for row in rows:
-            start = 0 if row == rows[0] else len(prompt_ids)
-            end = max(ends[row], len(prompt_ids))
-            place[row, :start] = columns[:start] + offset
-            place[row, start:end] = columns[: end - start] + sum(segments.lengths)
+            start, end = 0 if row == rows[0] else starts[row], max(ends[row], starts[row])
+            place[row, :start], place[row, start:end] = columns[:start] + offset, columns[: end - start] + total
             if end > start:
-                ids.append(batch.input_ids[row, start:end])
+                ids.append(all_ids[row, start:end])
                 positions.append(columns[start:end])
-                segments.lengths.append(end - start)
-                segments.prompts.append((first, start))
+                prompts.append(range(offset, offset + start))
+                total += end - start
 
-    read = place[wanted].to(trunk.device)
-    with _last_mlp_only_at(trunk, read.unique(), sum(segments.lengths)):
-        output = trunk(
-            input_ids=torch.cat(ids)[None].to(trunk.device),
-            position_ids=torch.cat(positions)[None].to(trunk.device),
-            attention_mask=torch.ones(1, 1, 1, 1, device=trunk.device),  # given a 4-d mask, transformers builds none
-            use_cache=False,
-            packed_segments=segments,
-        )
-    return output.last_hidden_state[0].index_select(0, read)
+    device = trunk.device
+    segments = Segments(list(map(len, ids)), prompts, device)
+    with _last_mlp_only_at(trunk, send(np.unique(place[is_read]), device), total):
+        states = run(trunk, send(np.concatenate(ids), device), send(np.concatenate(positions), device), segments)
+    return states.index_select(0, send(place[is_read], device))
 
 
 @contextlib.contextmanager
 def _last_mlp_only_at(trunk: Any, places: Tensor, length: int) -> Iterator[None]:
     """No attention follows the last MLP, so it can skip the positions that nobody reads."""
     mlp: Any = getattr(getattr(trunk, "layers", [None])[-1], "mlp", None)
-    if not hasattr(mlp, "down_proj") or trunk.is_activation_checkpointing:  # recomputing would miss the hooks
+    # Recomputing would miss the hooks, and a compiled layer would be compiled again for them.
+    if not hasattr(mlp, "down_proj") or trunk.is_activation_checkpointing or "forward" in vars(trunk.layers[-1]):
         yield
         return
 
@@ -86,39 +105,35 @@ def enable(model: Any) -> bool:
     only_attention = set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
     convolves = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
     is_plain = only_attention and not convolves and not getattr(config, "attention_chunk_size", None)
-    if not is_plain or model.config._attn_implementation != "sdpa":
+    if not is_plain or model.config._attn_implementation not in ("sdpa", "packed_sdpa"):
         return False
-    transformers.AttentionInterface.register("packed_sdpa", _attention)
+    transformers.AttentionInterface.register("packed_sdpa", _dispatch)
     transformers.AttentionMaskInterface.register("packed_sdpa", transformers.AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation("packed_sdpa")
     return model.config._attn_implementation == "packed_sdpa"
 
 
-def _window(module: Any) -> int:
+def window(module: Any) -> int:
     """The layer's sliding window, or 0. It is read from the config, as transformers' own masks are."""
-    layer_types = getattr(module.config, "layer_types", None)
-    slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
-    return (getattr(module.config, "sliding_window", None) or 0) if slides else 0
+    if not hasattr(module, "packed_window"):  # kept, or a compiled layer would depend on its own number
+        layer_types = getattr(module.config, "layer_types", None)
+        slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
+        module.packed_window = (getattr(module.config, "sliding_window", None) or 0) if slides else 0
+    return module.packed_window
 
 
-def _attention(
+def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    sdpa = transformers.AttentionInterface()["sdpa"]
-    segments = options.pop("packed_segments", None)
-    if segments is None:  # sampling, or a plain padded call
-        return sdpa(module, query, key, value, attention_mask, **options)
-    # Tokens come before heads in memory. Cut and joined that way round, nothing has to be rearranged.
-    queries, keys, values = (states.transpose(1, 2).split(segments.lengths, dim=1) for states in (query, key, value))
-    window, outputs = _window(module), []
-    for q, k, v, (first, shared) in zip(queries, keys, values, segments.prompts, strict=True):
-        if shared:  # each is (1, tokens, heads, size)
-            k, v = torch.cat([keys[first][:, :shared], k], dim=1), torch.cat([values[first][:, :shared], v], dim=1)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        shape = (q.shape[2], k.shape[2], window)
-        if shape not in segments.masks and (shared or 0 < window < k.shape[2]):
-            distance = torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - torch.arange(k.shape[2])
-            visible = (distance >= 0) & (distance < (window or k.shape[2]))
-            segments.masks[shape] = torch.where(visible, 0.0, -torch.inf)[None, None].to(q)
-        outputs.append(sdpa(module, q, k, v, segments.masks.get(shape), **options)[0])  # no mask means causal
-    return torch.cat(outputs, dim=1), None
+    layout = options.pop("packed_segments", None)
+    if layout is None:  # a plain padded call
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise ValueError("its attention has caps, sinks or biases")
+    size, value_size = query.shape[-1], value.shape[-1]
+    value = value if value_size == size else F.pad(value, (0, size - value_size))  # latent attention's are narrower
+    # Under autocast, RoPE and norms leave some of them in fp32. Each becomes (tokens, heads, size).
+    dtype = min(query.dtype, value.dtype, key=lambda each: each.itemsize)
+    inputs = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
+    output = layout.attend(module, *inputs, options.get("scaling") or size**-0.5)[None]
+    return (output if value_size == size else output[..., :value_size]), None

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import Tokens
+from common import Response, Tokens
 from parallel import Workers
 
-_BUDGET = 16  # times --micro-batch-tokens: a KV cache is far smaller than a backward pass's activations
+_CACHE_TOKENS = 16  # times --micro-batch-tokens: a KV cache is far smaller than a backward pass's activations
 
 
 @torch.no_grad()
@@ -18,13 +18,19 @@ def sample(
     """A response to each prompt, with its stop id if it ended. Every process gets all of them."""
     draws = _uniforms(len(prompts), max_new_tokens, workers)  # drawn ahead, so that no split changes a sample
     sizes = [len(prompt) + max_new_tokens for prompt in prompts]
+    asked = workers.flags.micro_batch_tokens
     with workers.for_sampling(policy) as unwrapped:
 
-        def generate(rows: list[int]) -> Tensor:
-            return unwrapped.generate([prompts[row] for row in rows], draws[rows], temperature)
+        def generate(rows: list[int]) -> tuple[Tensor, Tensor]:
+            own = [prompts[row] for row in rows]
+            return unwrapped.generate(own, draws[rows], temperature, asked and asked * _CACHE_TOKENS, True)
 
-        tokens = workers.map(generate, range(len(prompts)), sizes, _BUDGET)
-    return [[token for token in row if token >= 0] for row in tokens.tolist()]
+        # A process gets its share at once, so that a waiting prompt can take a finished one's place.
+        tokens, logprobs = workers.map(generate, range(len(prompts)), sizes, budget=max(sizes) * len(sizes))
+    lengths = (tokens >= 0).sum(1).tolist()
+    return [
+        Response(ids[:n], each[:n]) for ids, each, n in zip(tokens.tolist(), logprobs.tolist(), lengths, strict=True)
+    ]
 
 
 def _uniforms(count: int, length: int, workers: Workers) -> Tensor:

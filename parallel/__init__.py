@@ -13,7 +13,8 @@ Gradients are summed over micro-batches and processes, so no split changes them.
 same with no gradient.
 """
 
+from parallel._placing import free_memory
 from parallel._split import Split
 from parallel._workers import Flags, Workers
 
-__all__ = ["Flags", "Split", "Workers"]
+__all__ = ["Flags", "Split", "Workers", "free_memory"]

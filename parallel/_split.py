@@ -39,11 +39,14 @@ class Split(Generic[_Item]):
             raise ValueError(f"a split needs items and a size for each, and got {len(items)} and {len(sizes)}")
         self._processes, self._items = processes, items
         self._outer = processes.open_splits[-1] if processes.open_splits else None
+        # What each item adds to a pass that holds the one before it, whose prompt it may share.
+        shared = [0] * len(sizes) if pads else getattr(sizes, "shared", [0] * len(sizes))
+        added = [size - common for size, common in zip(sizes, shared, strict=True)]
         if self._outer:
-            self._plan = _even_runs(list(range(len(items))), sizes, limit, pads)
+            self._plan = _even_runs(list(range(len(items))), sizes, added, limit, pads)
             self._passes = max(processes.gather(len(self._plan)))
         else:
-            plans = [_even_runs(share, sizes, limit, pads) for share in _shares(sizes, processes.count)]
+            plans = [_even_runs(share, sizes, added, limit, pads) for share in _shares(added, processes.count)]
             self._plan, self._passes = plans[processes.rank], max(map(len, plans))
         self._filler = [min(range(len(sizes)), key=sizes.__getitem__)]
         self._number: int | None = None  # of the current pass
@@ -108,14 +111,14 @@ def _shares(sizes: Sequence[int], count: int) -> list[list[int]]:
     return shares
 
 
-def _even_runs(indices: list[int], sizes: Sequence[int], limit: int, pads: bool) -> list[list[int]]:
+def _even_runs(indices: list[int], sizes: Sequence[int], added: list[int], limit: int, pads: bool) -> list[list[int]]:
     """As few runs as the limit allows, and then the longest as short as can be, since it sets the peak memory."""
 
     def fill(most: int) -> list[list[int]]:
         runs: list[list[int]] = []
         longest = total = 0
         for index in indices:
-            longest, total = max(longest, sizes[index]), total + sizes[index]
+            longest, total = max(longest, sizes[index]), total + added[index]
             if runs and (longest * (len(runs[-1]) + 1) if pads else total) <= most:
                 runs[-1].append(index)
             else:

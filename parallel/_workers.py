@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from console import Count, UserError
-from parallel import _cpu
+from parallel import _cpu, _placing
 from parallel._released import ImplicitSplit
 from parallel._split import Split
 
@@ -24,11 +24,15 @@ class Flags:
     """Memory and speed."""
 
     micro_batch_tokens: Count | None = None
-    """Tokens a forward pass: 4,096 on CUDA, else 1,024. It never changes the gradient."""
+    """Tokens a forward pass: what fits the free memory on CUDA, else 1,024. It never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older cards), else fp32."""
     fsdp: bool = False
     """Shard weights, gradients and optimizer state over the processes."""
+    torch_compile: Literal["auto", "on", "off"] = "auto"
+    """auto compiles the log-softmax on CUDA, and the layers too where the run is long enough to repay it."""
+    plain_kernels: bool = False
+    """Use transformers' own padding, attention and KV cache, and compile nothing."""
 
 
 class Workers(ImplicitSplit):
@@ -53,7 +57,11 @@ class Workers(ImplicitSplit):
         auto = ("bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16") if cuda else "fp32"
         self.compute_dtype = _DTYPES[auto if flags.precision == "auto" else flags.precision]
         self.scaler = torch.amp.GradScaler(self.device.type, 2.0**10, enabled=self.compute_dtype == torch.float16)
-        self._budget = flags.micro_batch_tokens or (4096 if cuda else 1024)
+        self._budget = flags.micro_batch_tokens or 1024
+        self.planned_tokens = 0  # of the whole run, if it is known
+        # Otherwise a model's fast paths are tried in `prepare`, where it is placed.
+        self.stays_as_loaded = on_cpu and not (flags.fsdp or flags.plain_kernels or flags.torch_compile == "on")
+        self._placed: list[nn.Module] = []  # trained ones
         self._trained: list[nn.Module] = []
         self._pads = False
         self.open_splits: list[Split[Any]] = []  # the outermost first
@@ -61,26 +69,23 @@ class Workers(ImplicitSplit):
     def prepare(self, model: Any) -> Any:
         """Put a model on the device: in DDP if it is trained, or sharded under --fsdp."""
         trained = any(weight.requires_grad for weight in model.parameters())
-        self._pads |= trained and not getattr(model, "packed", True)
         if self.flags.fsdp:
-            return self._shard(model)
+            _placing.shard(model, self.device, self.count, self.compute_dtype)
+        else:
+            if hasattr(model, "autocast") and self.compute_dtype != torch.float32:
+                _placing.cast_frozen_layers(model, self.compute_dtype)
+            model.to(self.device)
+        if hasattr(model, "choose_paths") and not (model.is_probed and self.stays_as_loaded):
+            model.choose_paths(self)
         if self.count == 1 and self.device.type == "cpu":
             _cpu.tune(model)
-        if not trained or self.count == 1:
-            return model.to(self.device)
-        self._trained.append(self.accelerator.prepare_model(model.to(self.device), device_placement=False))
-        return self._trained[-1]
-
-    def _shard(self, model: Any) -> Any:
-        # Given an FSDP plugin on CPU, accelerate quietly runs DDP. This runs the same code on every device.
-        from torch.distributed import device_mesh, fsdp
-
-        mesh = device_mesh.init_device_mesh(self.device.type, (self.count,))
-        layer_types = getattr(getattr(model, "core", None), "_no_split_modules", None) or []
-        for module in [*(layer for layer in model.modules() if type(layer).__name__ in layer_types), model]:
-            fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        for method in getattr(model, "entry_points", ()):
-            fsdp.register_fsdp_forward_method(model, method)
+        self._pads |= trained and not getattr(model, "packed", True)
+        self._placed += [model] * trained
+        if trained and self.count > 1 and not self.flags.fsdp:
+            self._trained.append(model := self.accelerator.prepare_model(model, device_placement=False))
+        if self.device.type == "cuda" and not self.flags.micro_batch_tokens:
+            free, shards = min(self.gather(_placing.free_memory(self.device))), self.count if self.flags.fsdp else 1
+            self._budget = _placing.tokens_that_fit(free, self._placed or [model], shards)
         return model
 
     @staticmethod
@@ -149,11 +154,11 @@ class Workers(ImplicitSplit):
         """Clip the whole batch's gradient, unless `max_norm` is 0. Gives its norm before clipping."""
         self.scaler.unscale_(optimizer)
         self.scaler.update()
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        grads = [
+            weight.grad for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+        ]
+        total = nn.utils.get_total_norm(grads)
+        norm = float(total.full_tensor() if hasattr(total, "full_tensor") else total)
         if 0 < max_norm < norm:
-            for weight in weights:
-                if weight.grad is not None:
-                    weight.grad.mul_(max_norm / (float(norm) + 1e-6))
-        return float(norm)
+            torch._foreach_mul_(grads, max_norm / (norm + 1e-6))
+        return norm

@@ -25,6 +25,7 @@ _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
 _FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
 _FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
 _FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
+_FREE_FLAGS |= {"torch_compile", "plain_kernels"}
 _FIRST_DEFAULTS = {"kl_coef": 0.05}  # for a run.json that has no "at_default"
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 

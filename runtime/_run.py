@@ -74,6 +74,7 @@ class TrainingRun:
             sys.exit(0)
 
         saved = self._folder.saved
+        workers.planned_tokens = (self.total_steps - saved.get("step", 0)) * batches.size * batches.train.mean_length
         self.step: int = saved.get("step", 0)
         self.state: dict[str, Any] = {}
         if self._folder.checkpoint:
@@ -248,7 +249,7 @@ class TrainingRun:
         tensors: dict[str, torch.Tensor] = {}
         state = {"step": self.step, "seconds": self._seconds, "drawn": self._drawn, "run": self._folder.record}
         state |= {"kept": self._kept.pack(tensors), "state": _state.pack(self.state, "run.state", tensors)}
-        weights, tensors = self._whole_weights(), _saving.whole(tensors, self._workers.is_main)
+        weights, tensors = self._whole_weights(), self._whole(tensors)
         if self._workers.is_main:
             with _saving.staging(self.folder) as stage:
                 _saving.write_model(self._model, weights, stage)
@@ -296,8 +297,10 @@ class TrainingRun:
         self._push()
 
     def _whole_weights(self) -> dict[str, torch.Tensor] | None:
-        sharded = self._workers.flags.fsdp
-        return _saving.whole(self._model.hf.state_dict(keep_vars=True), self._workers.is_main) if sharded else None
+        return self._whole(self._model.hf.state_dict(keep_vars=True)) if self._workers.flags.fsdp else None
+
+    def _whole(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return _saving.whole(tensors, self._workers.is_main, self.folder if self._workers.flags.fsdp else None)
 
     def _push(self) -> None:
         if self._flags.push_to_hub and self._workers.is_main:

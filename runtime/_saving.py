@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -112,14 +113,28 @@ def publish_model(stage: Path, replaced: list[str]) -> list[str]:
     return names
 
 
-def whole(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
-    """Tensors on the CPU, gathered one at a time if they are sharded. Every process must call it; one keeps them."""
+def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path | None = None) -> dict[str, Tensor]:
+    """Tensors on the CPU, gathered one at a time if they are sharded. Every process must call it; one keeps them.
+
+    With `scratch`, each waits in a file there, since all of them may not fit in memory.
+    """
     gathered: dict[int, Tensor] = {}  # by identity, so that tied weights stay tied
     for tensor in tensors.values():
         if id(tensor) not in gathered:
             full = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()  # type: ignore[attr-defined]
-            gathered[id(tensor)] = full.cpu().contiguous() if keep else torch.empty(0)
+            gathered[id(tensor)] = _mapped(full.cpu().contiguous(), scratch) if keep else torch.empty(0)
     return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _mapped(tensor: Tensor, folder: Path | None) -> Tensor:
+    if not folder or tensor.nbytes < 2**16:
+        return tensor
+    with explained(folder), tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
+        file.write(tensor.flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(
+            tensor.shape
+        )  # outlives its name
 
 
 def write_model(model: Any, weights: dict[str, Tensor] | None, folder: Path) -> None:

@@ -28,10 +28,11 @@ def run(script, flags, kill_in_step=None):
             os.kill(os.getpid(), signal.SIGKILL)
         log(self, metrics)
 
-    def spy_generate(*args):
+    def spy_generate(*args, **options):
         with torch.profiler.profile() as profile:
-            tokens = generate(*args)
-        gathers.append(sum(event.name.startswith("gloo:all_gather") for event in profile.events()))
+            tokens = generate(*args, **options)
+        if not options:  # the probe passes some
+            gathers.append(sum(event.name.startswith("gloo:all_gather") for event in profile.events()))
         return tokens
 
     with (

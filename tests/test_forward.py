@@ -78,7 +78,7 @@ def test_a_prompt_is_computed_once_and_the_head_sees_answers_in_chunks(monkeypat
 
 def policy_with_an_unknown_head(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(models.Policy, "_logits", lambda self, states: self.core.lm_head(states))
+        patch.setattr(models.Policy, "logits", lambda self, states: self.core.lm_head(states))
         return kit.load_policy(kit.tiny("granite"))
 
 

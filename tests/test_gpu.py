@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import common
+import models
 import parallel
 import ppo
 
@@ -19,7 +20,9 @@ pytestmark = pytest.mark.skipif(not (_FOUND and os.environ.get("PLAINRLHF_TEST_G
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.2)])
 def test_logprobs_equal_the_naive_ones_on_the_cpu(kind, precision, tolerance):
     policy = parallel.Workers(parallel.Flags()).prepare(kit.load_policy(kit.tiny(kind), precision))
-    assert policy.packed and policy.core.device.type != "cpu"
+    assert policy.core.device.type != "cpu"
+    assert policy.packed == models._probe.has_flash_attention(policy.core.device, policy.compute_dtype)
+    assert policy.sampler == "graphs" or not policy.packed or kind == "qwen3_moe"
     pairs = kit.load_pairs(kit.PAIRS[:2], kit.tiny(kind))
     expected = kit.naive_logprobs(kit.stock(kit.tiny(kind)), pairs[1].rejected.prompt, pairs[1].rejected.answer)
     torch.testing.assert_close(
@@ -28,11 +31,21 @@ def test_logprobs_equal_the_naive_ones_on_the_cpu(kind, precision, tolerance):
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo"])
-@pytest.mark.parametrize("flags", [{}, {"precision": "fp16"}, {"lora_rank": 2, "gradient_checkpointing": True}])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"precision": "fp16"},
+        {"plain_kernels": True},
+        {"torch_compile": "on"},
+        {"lora_rank": 2, "gradient_checkpointing": True},
+    ],
+)
 def test_every_script_trains_and_resumes(script, flags):
     kit.train(script, save_every=2, **flags)
     metrics = kit.train(script, save_every=2, resume=True, max_steps=4, **flags)
     assert all(math.isfinite(line["loss"]) for line in metrics) and len(metrics) == 4
+    assert all(line.get("sampler_gap", 0) < 0.05 for line in metrics)
     assert not kit.same_weights("run", "run/checkpoint-2")
     assert {weight.dtype for weight in kit.weights("run").values()} == {torch.float32}
 

@@ -26,6 +26,7 @@ def sample(policy, prompts, count=8, temperature=0.7, tokens=None):
 def test_sampling_draws_from_the_distribution_that_training_scores(kind):
     """The second and third prompts have 7 left pads in the batch, and none in the naive loop."""
     policy, naive = kit.load_policy(kit.tiny(kind), gradient_checkpointing=True), kit.stock(kit.tiny(kind))
+    assert policy.sampler == ("slots" if policy.packed else "plain")
     policy.tokenizer.stop_ids = list(range(40))
     responses = sample(policy, PROMPTS)
     torch.manual_seed(0)
@@ -35,6 +36,7 @@ def test_sampling_draws_from_the_distribution_that_training_scores(kind):
             probabilities = (naive(torch.tensor([prompt + expected])).logits[0, -1] / 0.7).softmax(0)
             expected.append(int((probabilities.cumsum(0) < 1 - draws[len(expected)]).sum()))
         assert response == expected
+        assert response.logprobs == pytest.approx(kit.naive_logprobs(naive, prompt, expected, 0.7).tolist(), abs=1e-4)
     assert len(set(map(len, responses))) > 1
     assert sample(policy, PROMPTS, tokens=1) == responses
 
@@ -51,7 +53,7 @@ def test_the_cache_is_on_a_prompt_is_read_once_and_finished_sequences_cost_nothi
     policy.tokenizer.stop_ids = list(range(100))
     policy.core.get_input_embeddings().register_forward_hook(lambda _, inputs, out: shapes.append(inputs[0].shape))
     lengths = list(map(len, sample(policy, [[5, 6, 7]] * 16)))
-    assert shapes == [(1, 3)] + [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
+    assert shapes == [(1, 3)] + [(1, sum(length > step for length in lengths)) for step in range(1, max(lengths))]
     assert policy.hf.training
 
 

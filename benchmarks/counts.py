@@ -1,0 +1,98 @@
+"""What a GPU would have to launch and wait for, counted on a CPU: python benchmarks/counts.py [--pairs FILE]
+
+The model has Qwen2.5-0.5B's 24 layers and vocabulary, and tiny widths. Waits are counted on torch's meta device, which
+holds no values: it takes the GPU's branches, and whatever needs a value on the host has to ask for it.
+"""
+
+import copy
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import speed
+import torch
+import tyro
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import common
+import grpo
+import models
+import parallel
+from common import Batch, Tokens
+
+
+class Count(TorchDispatchMode):
+    """The first `ones` reads from the meta device give ones, and later ones zeros."""
+
+    def __init__(self, ones: int = 0) -> None:
+        super().__init__()
+        self.operations, self.waits, self._ones = 0, 0, ones
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        self.operations += not op.is_view and name != "_unsafe_view"
+        if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            self.waits += 1
+            return torch.full(args[0].shape, self.waits <= self._ones, dtype=args[0].dtype)
+        return op(*args, **kwargs)  # any other way to a value raises an error
+
+
+def operations(policy: models.Policy, batch: Batch) -> tuple[int, int]:
+    """In a forward and backward pass: ours with the head, and stock transformers' on padded rows without it."""
+    policy.zero_grad()
+    with Count() as ours:
+        policy(batch).sum().backward()
+    policy.zero_grad()
+    with Count() as stock:
+        policy.core.base_model(**policy.inputs(batch), use_cache=False).last_hidden_state.sum().backward()
+    return ours.operations, stock.operations
+
+
+def waits_in_a_pass(policy: models.Policy, batch: Batch) -> int:
+    policy = copy.deepcopy(policy).to("meta")
+    with Count() as count:
+        policy(batch).sum().backward()
+    return count.waits
+
+
+def waits_in_sampling(policy: models.Policy, tokens: int) -> int:
+    policy = copy.deepcopy(policy).to("meta")
+    with Count(ones=tokens // 16) as count:
+        policy.generate([[5, 6, 7]] * 8, torch.rand(8, tokens), 1.0)
+    return count.waits
+
+
+def tokens_for_a_group(model: str, prompt: int, budget: int | None = None) -> int:
+    """Through the model in GRPO's update of 8 answers of 20 tokens, with no reference."""
+    flags: dict[str, Any] = {"weights": models.Flags(model), "compute": parallel.Flags(budget)}
+    config = grpo.Config(group_size=8, batch_size=8, kl_coef=0, **flags)
+    learner, seen = grpo.build(config), []
+    learner.policy.core.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
+    grpo.update(learner, [[5] * prompt] * 8, [[6 + row] * 20 for row in range(8)], torch.arange(8.0), config)
+    return sum(seen)
+
+
+def main(pairs: Path | None = None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = pairs or speed.example_pairs(Path(scratch, "pairs.jsonl"))
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 24, "num_attention_heads": 2}
+        rows = [json.loads(line) for line in pairs.read_text().splitlines()]
+        texts = [" ".join(row.values()) for row in rows]
+        flags = models.Flags(speed.random_qwen2(Path(scratch), shape | {"num_key_value_heads": 1}, texts))
+        policy = models.load_policy(flags, models.load_tokenizer(flags), parallel.Workers(parallel.Flags()))
+        encode = policy.tokenizer.hf.encode
+        for size in (1, 8, 24):
+            sides = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in rows[:size]]
+            batch = common.collate([Tokens.join(encode(prompt), encode(answer)) for prompt, answer in sides])
+            ours, stock = operations(policy, batch)
+            print(f"{size} pairs: {ours} operations, stock padding {stock}; {waits_in_a_pass(policy, batch)} wait")
+        print(f"sampling 256 tokens: {waits_in_sampling(policy, 256)} waits")
+        print(f"8 answers of 20 tokens to a prompt of 500: {tokens_for_a_group(flags.model, 500)} tokens")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,100 @@
+"""Each script beside TRL's best setting on a GPU, with no downloads: random weights in Qwen2.5's shapes, on real rows.
+
+    python benchmarks/gpu.py --pairs pairs.jsonl --scripts dpo --sizes 0.5B
+
+One script at one size is a part, meant to take under ten minutes. `--sizes tiny` rehearses it all on a CPU.
+"""
+
+import importlib.util
+import itertools
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import speed
+import tyro
+
+_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_SHAPES: dict[str, dict[str, Any]] = {
+    "tiny": dict(zip(_KEYS, (32, 48, 2, 4, 2), strict=True)) | {"vocab_size": 32768},
+    "0.5B": dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
+    "1.5B": dict(zip(_KEYS, (1536, 8960, 28, 12, 2), strict=True)),
+    "7B": dict(zip(_KEYS, (3584, 18944, 28, 28, 4), strict=True)) | {"tie_word_embeddings": False},
+}
+
+
+@dataclass
+class Config:
+    pairs: Path | None = None
+    """Plain strings under prompt, chosen and rejected, repeated as needed. By default, those in examples/."""
+    scripts: tuple[Literal["sft", "reward", "dpo", "ppo", "grpo"], ...] = ("sft", "reward", "dpo", "ppo", "grpo")
+    sizes: tuple[Literal["tiny", "0.5B", "1.5B", "7B"], ...] = ("0.5B", "1.5B", "7B")
+    """7B is trained with LoRA."""
+    repeats: int = 1
+    micro_batch_tokens: int | None = None
+    """Ours, to compare at TRL's memory. By default we fill the card."""
+    ppo_peer: str | None = None
+    """A Python with TRL 1.12, the last release with PPO."""
+
+
+def settings(script: str, per_update: int) -> list[dict[str, Any]]:
+    """What TRL is tried with, on top of its fused head. One that runs out of memory drops out."""
+    liger = {"use_liger_kernel": True} if importlib.util.find_spec("liger_kernel") and script != "ppo" else {}
+    extras: dict[str, Any] = {
+        "sft": {"padding_free": True, "max_length": None},
+        "dpo": {"precompute_ref_log_probs": True},
+        "grpo": {"use_transformers_continuous_batching": True},
+    }
+    kinds = [liger, liger | extras[script]] if script in extras else [liger]
+    kinds += [liger | {"padding_free": True}] if script == "dpo" else []
+    return [{"micro_batch": max(1, per_update // parts)} | kind for parts in (2, 8) for kind in kinds]
+
+
+def make_model(size: str, pairs: Path, scratch: str) -> str:
+    folder, shape = Path(scratch, size), _SHAPES[size] | {"dtype": "float32" if size == "tiny" else "bfloat16"}
+    texts = f"[' '.join(json.loads(line).values()) for line in open({str(pairs)!r})]"
+    if not folder.exists():
+        speed.in_own_process(f"random_qwen2(Path({str(folder)!r}), {shape}, {texts})")
+    return str(folder)
+
+
+def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any]:
+    samples, is_tiny = script in ("ppo", "grpo"), size == "tiny"
+    job: dict[str, Any] = {"script": script, "model": make_model(size, pairs, scratch), "learning_rate": 1e-6}
+    job |= {"steps": 2 if is_tiny or samples else 40, "trial_steps": 1 if is_tiny or samples else 5, "minibatches": 1}
+    job |= {"batch_size": 16 if is_tiny else 256 if samples else 64, "lora_rank": 16 * (size == "7B")}
+    job |= {"flags": ["--lora-rank", job["lora_rank"]], "data": str(Path(scratch, "rows.jsonl"))}
+    # Each round of the rows gets its number, or our DPO would reuse the reference's log-probs.
+    rows, lines = [json.loads(line) for line in pairs.read_text().splitlines()], []
+    for index in range(job["steps"] * job["batch_size"]):
+        row = rows[index % len(rows)]
+        prompt = {"prompt": f"{index // len(rows)} {row['prompt']}"}
+        lines.append(json.dumps(prompt if samples else row | prompt) + "\n")
+    Path(job["data"]).write_text("".join(lines))
+    if not samples:
+        return job
+    scorer, smallest = Path(scratch, f"scorer-{is_tiny}"), make_model("tiny" if is_tiny else "0.5B", pairs, scratch)
+    if not scorer.exists():
+        speed.in_own_process(f"save_scorer({smallest!r}, Path({str(scorer)!r}))")
+    return speed.with_rollouts(job, str(scorer), 8 if is_tiny else 256, 8)
+
+
+def main(config: Config) -> None:
+    limit, lines = float(speed.in_own_process("matmul_rate()")), []
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = (config.pairs or speed.example_pairs(Path(scratch, "pairs.jsonl"))).resolve()
+        for size, script in itertools.product(config.sizes, config.scripts):
+            print(script, size, flush=True)
+            job = make_job(script, size, pairs, scratch)
+            job["flags"] += ["--micro-batch-tokens", config.micro_batch_tokens] if config.micro_batch_tokens else []
+            tried = settings(script, job["batch_size"] // job["minibatches"])
+            line = speed.compare(job, speed.Config(repeats=config.repeats, ppo_peer=config.ppo_peer), tried, limit)
+            lines.append(line.replace(script, f"{script} {size}", 1))
+            print(f"  {lines[-1]}", flush=True)
+    print(speed.HEADING, *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Config, description=__doc__))

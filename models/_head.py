@@ -1,0 +1,68 @@
+"""From logits to log-probs and to samples. Shapes: M tokens, V tokens in the vocabulary."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Head = Callable[[Tensor], Tensor]
+Pick = Callable[[Tensor, Tensor, float], Tensor]
+_BLOCK = 256
+
+
+def read_chunk(
+    heads: list[Head],
+    pick: Pick,
+    temperature: float,
+    of_logits: Callable[..., Tensor] | None,
+    targets: Tensor,
+    *features: Tensor,
+) -> tuple[Tensor, ...]:
+    """The targets' log-probs under the first model, and `of_logits` of all models' logits."""
+    logits = [head(each) for head, each in zip(heads, features, strict=True)]
+    if not of_logits:
+        return (pick(logits[0], targets, temperature),)
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        return pick_plainly(logits[0], targets, temperature), of_logits(*(x.float() / temperature for x in logits))
+
+
+def pick_plainly(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Compiled, this reads bf16 logits once and never writes them in fp32."""
+    logits = logits.float() / temperature
+    return logits.gather(-1, targets[:, None])[:, 0] - logits.logsumexp(-1)
+
+
+def pick_in_place(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    logits = logits.float() if temperature == 1 else logits.float() / temperature
+    return _TargetLogprob.apply(logits, targets[:, None])[:, 0]
+
+
+class _TargetLogprob(torch.autograd.Function):
+    """log_softmax(logits)[target]. It and its gradient overwrite the logits, where autograd would make three copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, targets)
+        total = logits.exp_().sum(-1, keepdim=True)
+        ctx.save_for_backward(logits, total, targets)
+        return picked - total.log()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        exponentials, total, targets = ctx.saved_tensors
+        return exponentials.mul_(-grad / total).scatter_add_(-1, targets, grad), None  # grad * (one-hot - softmax)
+
+
+def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """A token for each row by the inverse CDF, and its log-prob. A block comes first, as one long cumsum is slow."""
+    weights = F.pad((logits.float() / temperature).softmax(-1), (0, -logits.shape[1] % _BLOCK))
+    blocks, rows = weights.unflatten(1, (-1, _BLOCK)), torch.arange(len(logits), device=logits.device)
+    cumulative = F.pad(blocks.sum(2).cumsum(1), (1, 0))
+    target = (1 - uniforms[:, None]) * cumulative[:, -1:]  # above 0, so that no impossible token is drawn
+    block = (cumulative[:, 1:-1] < target).sum(1)
+    inner = blocks[rows, block].cumsum(1)
+    rest = torch.minimum(target - cumulative[rows, block, None], inner[:, -1:])
+    tokens = block * _BLOCK + (inner < rest).sum(1)
+    return tokens, weights[rows, tokens].log()
