@@ -7,7 +7,9 @@ import os
 import re
 import sys
 import typing
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import tyro
@@ -87,6 +89,15 @@ def progress(description: str, **options: Any) -> tqdm:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def checksum(path: Path) -> int:
+    """Against damage, not tampering, and fast enough for a checkpoint."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def parse(config_type: type[_Config], args: list[str] | None = None) -> _Config:

@@ -7,7 +7,9 @@
 A row that cannot be used is dropped and counted. docs/data.md shows the layouts, and which tokens are trained.
 """
 
-from data._dataset import Dataset, Flags, load_pairs, load_prompts, load_texts
+from data._dataset import Dataset
+from data._flags import Flags
+from data._load import load_pairs, load_prompts, load_texts
 from data._tokens import Tokenizer, base_model
 from data._tokens import load as load_tokenizer
 

@@ -1,13 +1,13 @@
-"""Users' rows in, examples out: read, recognise the layout, tokenize, cache and report."""
+"""One split as examples: read, recognise the layout, tokenize, cache and report."""
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,52 +18,30 @@ import pyarrow as pa
 
 import console
 from common import Pair, Prompt, Tokens
-from console import Count, UserError
-from data._files import Source
+from console import UserError
+from data import _preview, _report, _values
+from data._files import Unnamed
+from data._flags import Flags
 from data._layouts import Kind, Layout, Row, Unusable
+from data._report import FileReport
+from data._sources import Source
 from data._tokens import Tokenizer
 
-_HERE = Path(__file__).resolve().parent
 _SEQUENCES = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
-    {"ids": _SEQUENCES, "edges": _SEQUENCES, "row": pa.int64(), "hash": pa.int64()}
+    {"ids": _SEQUENCES, "edges": _SEQUENCES, "row": pa.int64(), "hash": pa.int64(), "question": pa.int64()}
     | {"more": pa.string(), "others": pa.string()}
 )
-
-
-@dataclass
-class Flags:
-    """The data."""
-
-    dataset: str | None = None
-    """A file, a folder or a Hub id. By default the script's file in examples/, with its held-out twin."""
-    dataset_config: str | None = None
-    """The configuration of a Hub data set."""
-    split: str | None = None
-    """The split to train on; train by default."""
-    streaming: bool = False
-    """Tokenize while training, and store nothing. Needs --max-steps."""
-    eval_dataset: list[str] = field(default_factory=list)
-    """Sets to evaluate before the first step, periodically and at the end."""
-    eval_split: str | None = None
-    """The split to evaluate; test by default. Alone, it names a split of --dataset."""
-    columns: list[str] = field(default_factory=list)
-    """Other column names, as in: prompt=question chosen=response_j."""
-    chat: bool = False
-    """Treat plain strings as user and assistant turns."""
-    max_length: Count | None = None
-    """Tokens in a prompt and its answer: 1,024, or the model's limit if lower. Longer rows are dropped."""
-    truncate: bool = False
-    """Cut longer rows at the end instead."""
+_SHUFFLE_WINDOW = 1000
 
 
 class Dataset:
-    """One split as examples: memory-mapped and indexable, or tokenized on the way if it streams."""
+    """Memory-mapped and indexable, or tokenized on the way if it streams."""
 
     def __init__(
         self, name: str, flags: Flags, tokenizer: Tokenizer, kind: Kind, training: bool, for_scorer: bool, reserve: int
     ) -> None:
-        self.name, self.streaming = name, flags.streaming and training
+        self.name, self.streaming, self.date = name, flags.streaming and training, tokenizer.date
         self._flags, self._tokenizer, self._kind, self._for_scorer = flags, tokenizer, kind, for_scorer
         self._max_length = flags.max_length or min(1024, tokenizer.max_length)
         if self._max_length > tokenizer.max_length:
@@ -71,41 +49,77 @@ class Dataset:
         if reserve >= self._max_length:
             raise UserError(f"--max-new-tokens {reserve} leaves a prompt no room in --max-length {self._max_length}.")
         self._room = self._max_length - reserve
-        self._layout = Layout(kind, flags.columns, flags.chat)
+        self._options = _values.as_json(flags.chat_template_kwargs, "--chat-template-kwargs", dict) or {}
         split, default_split = (flags.split, "train") if training else (flags.eval_split, "test")
-        config = flags.dataset_config if training or name == flags.dataset else None
-        self._source = Source(name, split, default_split, config, self.streaming, self._layout.is_column)
-        self._stats: dict[str, Any] = {}
-        settings = (kind, for_scorer, self._room, flags.columns, flags.chat, flags.truncate)
+        config = flags.dataset_config if training or flags.dataset in (name, [name]) else None
+        self._source = Source(
+            name, split, default_split, config, self.streaming, self._layout().is_column, flags.encoding
+        )
+        self._reports: list[FileReport] = []
+        self._said: set[int] = set()
+
+        # Stored runs hold these digests, so a setting only enters them when it is used.
+        added = (flags.encoding, flags.winner_values, flags.answer_order, self._options)
+        settings = (kind, for_scorer, self._room, flags.columns, flags.chat, flags.truncate, *[added] * any(added))
         self.fingerprint = _digest([self._source.fingerprint(), tokenizer.fingerprint(), settings])
+        self.columns_fingerprint: str | None = None
         if self.streaming:
             next(self._records())  # a mistake in the layout shows now, before any weights load
         else:
             self._table = self._cached()
-            self.fingerprint = self._stats["tokens_digest"]
-        self.columns_fingerprint: str | None = self._stats.get("others_digest")
-        self.is_chat: bool = self._stats["chat"]
-        self._report()
+            self._rows = np.arange(len(self._table))
+        self.is_chat = any(report.is_chat for report in self._reports)
+        self._say(is_whole=not self.streaming)
+        for left_out in self._source.left_out:
+            console.say(f"  left out {left_out}")
 
     def __len__(self) -> int:
-        return self._stats["kept"]
-
-    @property
-    def mean_length(self) -> int:
-        """Of the rows read so far, in tokens, with the room that is left for a response."""
-        lengths = {min(int(length), self._room): count for length, count in self._stats["lengths"].items()}
-        mean = sum(length * count for length, count in lengths.items()) // sum(lengths.values())
-        return mean + self._max_length - self._room
+        return sum(report.examples for report in self._reports) if self.streaming else len(self._rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self._example(self._table.slice(index, 1).to_pylist()[0])
+        return self._example(self._table.slice(self._rows[index], 1).to_pylist()[0])
 
     def __iter__(self) -> Iterator[Any]:
         if not self.streaming:
             yield from (self[index] for index in range(len(self)))
             return
         yield from map(self._example, self._records())
-        self._report(ended=True)
+
+    def epoch(self, seed: int, number: int, *stream: int) -> Iterator[Any]:
+        """In a shuffled order: indices, which are cheap to skip, or a stream's examples."""
+        generator = np.random.default_rng([seed, number, *stream])
+        if not self.streaming:
+            yield from generator.permutation(len(self)).tolist()
+            return
+        examples = iter(self)
+        while window := list(itertools.islice(examples, _SHUFFLE_WINDOW)):
+            yield from (window[index] for index in generator.permutation(len(window)))
+
+    @property
+    def questions(self) -> np.ndarray:
+        """A hash of each example's prompt, below 2**60."""
+        return self._table["question"].to_numpy()[self._rows]
+
+    def only(self, wanted: np.ndarray) -> Dataset:
+        part = copy.copy(self)
+        part._rows = self._rows[wanted]
+        part.fingerprint = _digest([self.fingerprint, hashlib.sha256(wanted.tobytes()).hexdigest()])
+        return part
+
+    def _lengths(self) -> np.ndarray:
+        counts = sum((Counter(report.lengths) for report in self._reports), Counter())
+        return np.repeat(list(map(int, counts)), list(counts.values()))
+
+    @property
+    def mean_length(self) -> int:
+        """Of the rows read so far, in tokens, with the room that is left for a response."""
+        return int(self._lengths().clip(max=self._room).mean()) + self._max_length - self._room
+
+    def _layout(self) -> Layout:
+        flags = self._flags
+        return Layout(
+            self._kind, flags.columns, flags.chat, flags.winner_values, flags.answer_order, self._tokenizer.is_templated
+        )
 
     def _example(self, record: dict[str, Any]) -> Pair | Tokens | Prompt:
         more = json.loads(record["more"])
@@ -118,7 +132,7 @@ class Dataset:
             return Pair(sides[0], sides[1], more["margin"], record["row"], others)
         return Tokens(sides[0].ids, sides[0].scored, others)
 
-    def _record(self, row: Row) -> dict[str, Any]:
+    def _record(self, row: Row, report: FileReport) -> dict[str, Any]:
         if self._kind == "prompts":
             sides = [Tokens.join(self._tokenizer.encode_prompt(row), [])]
         else:
@@ -126,7 +140,7 @@ class Dataset:
         if len(sides) == 2 and sides[0].ids == sides[1].ids:
             raise Unusable("identical answers")
         length = max(side.size for side in sides)
-        self._stats["lengths"][length] += 1
+        report.lengths[str(length)] += 1
         if length > self._room:
             # A chat prompt cut at the end would lose the header that asks for an answer.
             if not self._flags.truncate or (self._kind == "prompts" and isinstance(row.prompt, list)):
@@ -137,53 +151,85 @@ class Dataset:
             raise Unusable("no answer left within --max-length" if length > self._room else "no tokens")
         if len(sides) == 2 and sides[0].ids == sides[1].ids:
             raise Unusable("identical answers within --max-length")
-        self._stats["truncated"] += length > self._room
+        report.truncated += length > self._room
         more: dict[str, Any] = {"margin": row.margin}
         if self._kind == "prompts":
             text = self._tokenizer.decode(sides[0].ids, special=False) if row.ids or length > self._room else row.prompt
-            more = {"text": text, "columns": row.columns, "template_kwargs": row.template_kwargs}
+            columns = {name: value for name, value in row.columns.items() if not isinstance(name, Unnamed)}
+            more = {"text": text, "columns": columns, "template_kwargs": row.template_kwargs}
         ids = [side.ids for side in sides]
         edges = [np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides]
-        record = {"ids": ids, "edges": edges, "hash": int(_digest(ids)[:15], 16)}
+        record = {"ids": ids, "edges": edges, "hash": _hash(ids), "question": _hash(json.dumps(row.question))}
         others = {} if self._kind == "prompts" else row.others
         return record | {"more": json.dumps(more, default=str), "others": json.dumps(others, default=str)}
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        stats = self._stats = {"kept": 0, "truncated": 0, "dropped": {}, "lengths": Counter(), "chat": False}
-        for where, number, raw in self._source:
+        reports = self._reports = []
+        for part in self._source.parts():
+            layout, report = self._layout(), FileReport(reading=part.notes)
+            reports.append(report)
+            for where, number, raw in part.rows:
+                try:
+                    records = self._row_records(layout, raw, number, report)
+                except UserError as error:
+                    raise UserError(f"{where}: {error}") from None
+                yield from records
+            if self.streaming:
+                self._say(is_whole=True)
+        if not any(report.kept for report in reports):
+            dropped = "; ".join(line for report in reports for line in _report.listed(report.dropped))
+            raise UserError(f"{self.name}: no row is left to use. Dropped: {dropped}.")
+
+    def _row_records(
+        self, layout: Layout, raw: dict[str, Any], number: int, report: FileReport
+    ) -> list[dict[str, Any]]:
+        records, rows = [], []
+        try:
+            rows = layout.parse_all(raw)
+        except Unusable as reason:
+            _report.count(report.dropped, str(reason), number)
+        for row in rows:
+            row.template_kwargs = (self._options if isinstance(row.prompt, list) else {}) | row.template_kwargs
             try:
-                row = self._layout.parse(raw)
-                record = self._record(row) | {"row": number}
+                records.append(self._record(row, report) | {"row": number})
             except Unusable as reason:
-                stats["dropped"].setdefault(str(reason), []).append(number)
-                continue
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            stats["kept"] += 1
-            stats["chat"] |= isinstance(row.prompt, list)
-            stats["layout"] = self._layout.description
-            yield record
-        if not stats["kept"]:
-            raise UserError(f"{self.name}: no row is left to use. Dropped: {'; '.join(self._dropped())}.")
+                _report.count(report.dropped, str(reason), number)
+            report.unused |= dict.fromkeys(row.unused + ["margin"] * (bool(row.margin) and not self._for_scorer))
+            report.is_chat |= isinstance(row.prompt, list)
+        for note in sorted({note for row in rows for note in row.notes}) if records else ():
+            _report.count(report.notes, note, number)
+        report.layout, report.kept = layout.description, report.kept + bool(records)
+        report.examples += len(records)
+        return records
 
     def _cached(self) -> pa.Table:
         """The key covers the content, the tokenizer, the flags and the code that reads, so ids are never stale."""
-        code = [path.read_bytes() for path in sorted(_HERE.glob("*.py"))]
-        path = huggingface_hub.cached_assets_path("plainrlhf") / f"{_digest([self.fingerprint, code])}.arrow"
+        code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        path = huggingface_hub.cached_assets_path("plainrlhf") / f"{_digest([self.fingerprint, self.date, code])}.arrow"
         with filelock.FileLock(path.with_suffix(".lock")):  # one process tokenizes while the others wait
-            if not (path.exists() and path.with_suffix(".json").exists()):
-                partial = path.with_suffix(".partial")
-                try:
-                    digests = self._write_arrow(partial)
-                    path.with_suffix(".json").write_text(json.dumps(self._stats | digests))
-                    partial.replace(path)
-                except OSError as error:
-                    raise UserError(
-                        f"cannot write {path} ({error}). Free some space, or set HF_ASSETS_CACHE."
-                    ) from None
-                finally:
-                    partial.unlink(missing_ok=True)
-        self._stats = json.loads(path.with_suffix(".json").read_text())
+            try:
+                return self._open_cache(path)
+            except FileNotFoundError:
+                pass
+            except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+                console.say(f"{path} is damaged: tokenizing again.")
+            partial = path.with_suffix(".partial")
+            try:
+                facts = self._write_arrow(partial) | {"checksum": console.checksum(partial)}
+                path.with_suffix(".json").write_text(json.dumps(facts | {"reports": [*map(vars, self._reports)]}))
+                partial.replace(path)
+            except OSError as error:
+                raise UserError(f"cannot write {path} ({error}). Free some space, or set HF_ASSETS_CACHE.") from None
+            finally:
+                partial.unlink(missing_ok=True)
+            return self._open_cache(path)
+
+    def _open_cache(self, path: Path) -> pa.Table:
+        facts = json.loads(path.with_suffix(".json").read_text())
+        if facts["checksum"] != console.checksum(path):
+            raise ValueError("the checksum differs")
+        self._reports = [FileReport(**report) for report in facts["reports"]]
+        self.fingerprint, self.columns_fingerprint = facts["tokens_digest"], facts["others_digest"]
         return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
     def _write_arrow(self, path: Path) -> dict[str, str]:
@@ -197,99 +243,33 @@ class Dataset:
                 others.update(repr([each["others"] for each in chunk]).encode())
         return {"tokens_digest": tokens.hexdigest(), "others_digest": others.hexdigest()}
 
-    def _dropped(self) -> list[str]:
-        return [
-            f"{len(rows):,} {reason}: row {', '.join(map(str, rows[:10]))}{', ...' if len(rows) > 10 else ''}"
-            for reason, rows in self._stats["dropped"].items()
-        ]
-
-    def _report(self, ended: bool = False) -> None:
-        stats = self._stats
-        heading = f"{self.name}: {'chats' if stats['chat'] else 'plain text'} from {stats['layout']}"
-        if self.streaming and not ended:
-            console.say(f"{heading}; streaming")
-            return
-        dropped = sum(map(len, stats["dropped"].values()))
-        console.say(f"{heading}; kept {stats['kept']:,} rows, dropped {dropped:,}, truncated {stats['truncated']:,}")
-        for line in self._dropped():
-            console.say(f"  dropped {line}")
+    def _say(self, is_whole: bool) -> None:
+        """Each file once when it has been read, however many epochs a stream takes."""
+        unused_are = "for reward functions alone" if self._kind == "prompts" else "not trained"
+        names = list(map(str, self._source.files)) or [self.name]
+        for index, (name, report) in enumerate(zip(names, self._reports, strict=False)):
+            if index not in self._said:
+                report.say(name, unused_are, is_whole)
+                self._said |= {index} if is_whole else set()
+        for name in [] if is_whole else names[len(self._reports) :]:
+            console.say(f"{name}: to be streamed")
 
     def preview(self, folder: Path) -> None:
         """Show what the model will see, and write the first 1,000 examples to preview.jsonl."""
-        decode = self._tokenizer.decode
-        with (folder / "preview.jsonl").open("w", encoding="utf-8") as file:
-            for index, example in enumerate(itertools.islice(self, 1000)):
-                if isinstance(example, Prompt):
-                    sides, line = [Tokens.join(example.ids, [])], {"prompt": decode(example.ids)}
-                elif isinstance(example, Pair):
-                    sides, line = [example.chosen, example.rejected], {"prompt": decode(example.chosen.prompt)}
-                    line |= {"chosen": self._answer(example.chosen), "rejected": self._answer(example.rejected)}
-                else:
-                    trained = "".join(text for text, scored in self._pieces(example) if scored)
-                    sides, line = [example], {"text": decode(example.ids), "trained": trained}
-                file.write(json.dumps(line) + "\n")
-                for side in sides if index < 3 else []:
-                    marked = "".join(f"⟦{text}⟧" if scored else text for text, scored in self._pieces(side))
-                    console.say(f"--- example {index + 1}, trained tokens in ⟦ ⟧\n{marked}")
-        lengths = np.repeat(list(map(int, self._stats["lengths"])), list(self._stats["lengths"].values()))
+        _preview.write(self, self._tokenizer, folder / "preview.jsonl")
+        self._say_lengths()
+        console.say(f"wrote {folder / 'preview.jsonl'}")
+
+    def _say_lengths(self) -> None:
+        lengths = self._lengths()
         spread = ", ".join(f"{share}%: {np.percentile(lengths, share):.0f}" for share in (50, 90, 99, 100))
         console.say(f"---\nlength percentiles in tokens: {spread}")
         console.say(f"{(lengths > self._room).sum():,} rows do not fit --max-length {self._max_length}")
-        console.say(f"wrote {folder / 'preview.jsonl'}")
-
-    def _pieces(self, tokens: Tokens) -> Iterator[tuple[str, bool]]:
-        """Runs of trained and untrained text. Each is decoded after what precedes it, which decides its first space."""
-        end, shown = 0, 0
-        for scored, run in itertools.groupby(tokens.scored):
-            end += len(list(run))
-            text = self._tokenizer.decode(tokens.ids[:end])
-            yield text[shown:], scored
-            shown = len(text)
-
-    def _answer(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode(tokens.ids)[len(self._tokenizer.decode(tokens.prompt)) :]
 
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def _load(
-    flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
-) -> tuple[Dataset, dict[str, Dataset]]:
-    name = flags.dataset
-    eval_names = flags.eval_dataset or ([name] if name and flags.eval_split else [])
-    if name and eval_names and not flags.eval_dataset and Path(name).is_file():
-        raise UserError(f"--eval-split: {name} is one file and has no splits. Use --eval-dataset FILE.")
-    if name is None:
-        stem = _HERE.parent / "examples" / ("prompts" if kind == "prompts" else "pairs")
-        name, eval_names = f"{stem}_train.jsonl", eval_names or [f"{stem}_test.jsonl"]
-    train = Dataset(name, flags, tokenizer, kind, True, for_scorer, reserve)
-    tokenizer.format = "chat" if train.is_chat else "plain"
-    if tokenizer.hf.chat_template and not train.is_chat:
-        console.say("The strings are trained as they are. The model has a chat template: --chat would apply it.")
-    evals: dict[str, Dataset] = {}
-    for eval_name in eval_names:
-        held_out = Dataset(eval_name, flags, tokenizer, kind, False, for_scorer, reserve)
-        label = Path(eval_name.removesuffix(".gz")).stem
-        evals[f"{label}-{len(evals) + 1}" if label in evals else label] = held_out
-        if not train.streaming and (both := np.isin(held_out._table["hash"], train._table["hash"]).sum()):
-            console.warn(f"{both:,} of the {len(held_out):,} rows of {eval_name} are also in the training set.")
-    return train, evals
-
-
-def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> tuple[Dataset, dict[str, Dataset]]:
-    """The training set and the evaluation sets by name, as `common.Pair`s."""
-    if for_scorer:
-        tokenizer.use_distinct_pad()
-    return _load(flags, tokenizer, "pairs", for_scorer)
-
-
-def load_texts(flags: Flags, tokenizer: Tokenizer) -> tuple[Dataset, dict[str, Dataset]]:
-    """The same as `common.Tokens`, for supervised training."""
-    return _load(flags, tokenizer, "texts")
-
-
-def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> tuple[Dataset, dict[str, Dataset]]:
-    """The same as `common.Prompt`s that leave room for the response."""
-    return _load(flags, tokenizer, "prompts", reserve=max_new_tokens)
+def _hash(value: Any) -> int:
+    return int(_digest(value)[:15], 16)

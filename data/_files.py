@@ -1,9 +1,8 @@
-"""Files, folders and Hub data sets in, rows out. Values are never reinterpreted: text stays text."""
+"""A file in, rows out. Values are never reinterpreted: text stays text."""
 
 import codecs
 import csv
 import gzip
-import hashlib
 import io
 import itertools
 import json
@@ -13,12 +12,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+
 import console
 from console import UserError
 
 MAX_ROW_CHARS = 4_000_000
 MAX_NESTING = 64
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+_MESS = 0.2
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -27,89 +29,17 @@ class Cell(str):
     """Text from a CSV or TSV file, where a chat or a list of ids can only be written as text."""
 
 
-class Source:
-    """One split of a data set. Iterating gives (where, row number, row), as often as asked."""
-
-    def __init__(
-        self, name: str, split: str | None, default_split: str, config: str | None, streaming: bool,
-        is_column: Callable[[str], bool],
-    ) -> None:  # fmt: skip
-        self.name, self._is_column = name, is_column
-        self._files: list[Path] = []
-        self._dataset: Any = None
-        path = Path(name).expanduser()
-        saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-        if path.is_file():
-            self._files = [path]
-        elif path.is_dir() and not saved and not config:
-            self._files = _files_of_split(path, split or default_split, required=split is not None)
-        elif path.is_dir() or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and _suffix(path) not in _SUFFIXES):
-            self._dataset = _load_dataset(name, saved, split or default_split, config, streaming)
-        else:
-            raise UserError(f"{name}: no such file or folder. Check the path given to --dataset or --eval-dataset.")
-        self._identity = getattr(self._dataset, "_fingerprint", [name, split, config])
-
-    def fingerprint(self) -> str:
-        """Changes whenever the content does, whatever the files' names and dates."""
-        digests = []
-        for path in self._files:
-            with path.open("rb") as file:
-                digests.append(_suffix(path) + hashlib.file_digest(file, "sha256").hexdigest())
-        return str(digests or self._identity)
-
-    def __iter__(self) -> Iterator[tuple[str, int, dict[str, Any]]]:
-        origins: list[Any] = [*self._files] or [self.name]
-        for origin in origins:
-            rows = _read(origin, self._is_column) if isinstance(origin, Path) else _arrow_rows(self._dataset)
-            found = False
-            for number, row in rows:
-                where = f"{origin}, row {number}"
-                if not isinstance(row, dict):
-                    raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}.")
-                if _measure(row, where) > MAX_ROW_CHARS:
-                    raise UserError(f"{where}: {_TOO_LONG}.")
-                if any(value is not None and value != "" for value in row.values()):
-                    found = True
-                    yield where, number, row
-            if not found:
-                raise UserError(f"{origin}: the file is empty: it has no rows.")
+class Unnamed(str):
+    """Stands for the name of a column that has none, such as pandas' index."""
 
 
-def _suffix(path: Path) -> str:
+def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _files_of_split(folder: Path, split: str, required: bool) -> list[Path]:
-    """The data files named after the split or, where no name tells a split, all of them."""
-    words = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        hidden = any(part.startswith(".") for part in relative.parts) or path.name.startswith("dataset_info")
-        if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
-            words[path] = re.sub("[^a-z]+", " ", f" {relative} ".lower())
-    files = [path for path in words if re.sub("[^a-z]+", " ", f" {split} ".lower()) in words[path]]
-    if not files and not required and not any(re.search(" (train|test|validation) ", name) for name in words.values()):
-        files = list(words)
-    if not files:
-        raise UserError(f"{folder}: no data files for the split {split!r}. Name a file, or set --split/--eval-split.")
-    return files
-
-
-def _load_dataset(name: str, saved: bool, split: str, config: str | None, streaming: bool) -> Any:
-    import datasets
-
-    try:
-        if not saved:
-            return datasets.load_dataset(name, config, split=split, streaming=streaming)
-        loaded = datasets.load_from_disk(name)
-        if isinstance(loaded, dict) and split not in loaded:
-            raise ValueError(f"it has the splits {', '.join(loaded)}")
-        return loaded[split] if isinstance(loaded, dict) else loaded
-    except Exception as error:  # the Hub client and each of the formats raise their own kinds
-        raise UserError(
-            f"{name}: cannot load the split {split!r} as a folder or a Hub data set ({console.first_line(error)}). "
-            "Check --dataset, --dataset-config and --split, or their --eval- forms."
-        ) from None
+def check_size(row: dict[str, Any], where: str) -> None:
+    if _measure(row, where) > MAX_ROW_CHARS:
+        raise UserError(f"{where}: {_TOO_LONG}.")
 
 
 def _measure(value: Any, where: str, depth: int = 0) -> int:
@@ -121,7 +51,7 @@ def _measure(value: Any, where: str, depth: int = 0) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def _arrow_rows(rows: Any) -> Iterator[tuple[int, Any]]:
+def arrow_rows(rows: Any) -> Iterator[tuple[int, Any]]:
     def without_nulls(value: Any) -> Any:  # Arrow gives each object the keys of all others in its column, as nulls
         if isinstance(value, dict):
             return {key: without_nulls(item) for key, item in value.items() if item is not None}
@@ -131,24 +61,36 @@ def _arrow_rows(rows: Any) -> Iterator[tuple[int, Any]]:
         yield number, {key: without_nulls(value) for key, value in row.items()}
 
 
-def _read(path: Path, is_column: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
+def read(
+    path: Path, is_column: Callable[[str], bool], encoding: str | None, note: Callable[[str], None]
+) -> Iterator[tuple[int, Any]]:
+    """Each row with its number. `note` hears what the user should know about the reading."""
     try:
-        if _suffix(path) == ".parquet":
+        if suffix(path) == ".parquet":
             from pyarrow import parquet
 
             batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
-            yield from _arrow_rows(row for batch in batches for row in batch.to_pylist())
+            yield from arrow_rows(row for batch in batches for row in batch.to_pylist())
             return
-        with io.TextIOWrapper(_open(path), _encoding(path), newline="") as file:
+        encoding = encoding or _encoding(path)
+        if (name := codecs.lookup(encoding).name) in ("utf-8", "utf-8-sig"):
+            encoding = "utf-8-sig"
+        else:
+            note(f"read as {name}; if letters look wrong, set --encoding")
+        with io.TextIOWrapper(_open(path), encoding, newline="") as file:
             start = file.read(65536)
+            if "\0" in start[:4] or start.startswith("PK\x03\x04"):
+                raise UserError(f"{path}: not text. Save it as JSONL, CSV or Parquet.")
             file.seek(0)
-            is_table = _suffix(path) in (".csv", ".tsv")
+            is_table = suffix(path) in (".csv", ".tsv")
             if not is_table and re.match(r"\s*(\[|\{\s*\n)", start):
                 yield from _json_values(path, file)
-            elif not is_table and ("json" in _suffix(path) or start.lstrip().startswith("{")):
+            elif not is_table and ("json" in suffix(path) or start.lstrip().startswith("{")):
                 yield from _json_lines(path, file)
             else:
-                yield from _table(path, file, start, is_column)
+                yield from _table(path, file, start, is_column, note)
+    except (UnicodeError, LookupError) as error:
+        raise UserError(f"{path}: not {encoding} text ({console.first_line(error)}). Set --encoding.") from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path}: cannot read the file ({console.first_line(error)}).") from None
 
@@ -160,24 +102,17 @@ def _open(path: Path) -> Any:
 
 
 def _encoding(path: Path) -> str:
+    """Only these few are ever guessed: short texts fit most other code pages equally well."""
     with _open(path) as file:
-        start = file.read(4)
-        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        if start == b"PK\x03\x04" or b"\0" in start:
-            raise UserError(f"{path}: not UTF-8 text. Save it as JSONL, CSV or Parquet.")
+        if (marked := json.detect_encoding(file.read(4))) != "utf-8":
+            return marked
         file.seek(0)
-        has_utf8, bad_row = False, 0
-        text = io.TextIOWrapper(file, "utf-8", errors="surrogateescape", newline="")
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS), ""), 1):
-            if not line.isascii():
-                broken = re.search("[\udc80-\udcff]", line)
-                has_utf8, bad_row = has_utf8 or not broken, bad_row or (number if broken else 0)
-    if bad_row and has_utf8:
-        raise UserError(f"{path}, row {bad_row}: bytes that are not UTF-8, in a file that otherwise is. Mend that row.")
-    if bad_row:
-        console.say(f"{path} is not UTF-8: reading it as Windows-1252.")
-    return "cp1252" if bad_row else "utf-8-sig"
+        lines = itertools.filterfalse(bytes.isascii, iter(lambda: file.readline(4 * MAX_ROW_CHARS), b""))
+        sample = list(itertools.islice(lines, 200))
+    if not sample or any(line.decode(errors="ignore").encode() == line for line in sample):
+        return "utf-8"
+    match = charset_normalizer.from_bytes(b"".join(sample), cp_isolation=["cp1252"], threshold=_MESS).best()
+    return match.encoding if match else "utf-8"
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
@@ -233,24 +168,59 @@ def _find_header(start: str, is_column: Callable[[str], bool]) -> tuple[str, int
     return max(ranks, key=ranks.__getitem__, default=(",", 0))
 
 
-def _table(path: Path, file: IO[str], start: str, is_column: Callable[[str], bool]) -> Iterator[tuple[int, Any]]:
+def _table(
+    path: Path, file: IO[str], start: str, is_column: Callable[[str], bool], note: Callable[[str], None]
+) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_ROW_CHARS)
     delimiter, header_number = _find_header(start, is_column)
     advice = f"Put quotes around text that holds {delimiter!r} or a quote, and double the quotes in it."
     crlf = start.partition("\n")[0].endswith("\r")
-    lines = (line.replace("\r\n", "\n") if crlf else line for _, line in _lines(path, file))
+    spanned: list[str] = []  # the lines of the current row
+    lines = (spanned.append(line) or (line.replace("\r\n", "\n") if crlf else line) for _, line in _lines(path, file))  # type: ignore[func-returns-value]
     header: list[str] = []
+    above: dict[int, list[str]] = {}
     number = 0
     try:
         for number, cells in enumerate(csv.reader(lines, delimiter=delimiter, strict=True), 1):
-            stripped = [cell.strip() for cell in cells]
-            if number == header_number:
-                header = stripped[: max(index for index, name in enumerate(stripped) if name) + 1]
-                if twice := {name for name in header if name and header.count(name) > 1}:
-                    raise UserError(f"{path}, row {number}: the column {twice.pop()!r} appears twice. Rename one.")
-            elif header and any(stripped) and stripped != header:  # joined files repeat the header
+            stripped, where = [cell.strip().lstrip("\ufeff") for cell in cells], f"{path}, row {number}"
+            if number < header_number and any(stripped):
+                above[number] = stripped
+            elif number == header_number:
+                header = _header(stripped, above, where, note)
+            elif header and any(stripped) and not _repeats(header, stripped, where):
                 if any(cells[len(header) :]):
-                    raise UserError(f"{path}, row {number}: more cells than the header has. {advice}")
-                yield number, {name: Cell(cell) for name, cell in zip(header, cells, strict=False) if name}
+                    raise UserError(f"{where}: more cells than the header has. {advice}")
+                if len(spanned) > 1 and all(line.count(delimiter) == len(header) - 1 > 0 for line in spanned):
+                    doubt = f"a quote joins {len(spanned)} lines that each look like a row"
+                    if delimiter == "\t" and len(header) > 2:  # prose is full of commas, but not of tabs
+                        raise UserError(f"{where}: {doubt}. {advice} If it is one row, save the file as JSONL.")
+                    note(f"row {number}: {doubt}")
+                named = enumerate(zip(header, cells, strict=False), 1)
+                yield number, {name or Unnamed(f"column {i}"): Cell(cell) for i, (name, cell) in named}
+            spanned.clear()
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1}: {error}. {advice}") from None
+
+
+def _header(cells: list[str], above: dict[int, list[str]], where: str, note: Callable[[str], None]) -> list[str]:
+    header = cells[: max(index for index, name in enumerate(cells) if name) + 1]
+    if twice := {name for name in header if name and [each.lower() for each in header].count(name.lower()) > 1}:
+        raise UserError(f"{where}: the column {twice.pop()!r} appears twice. Rename one.")
+    for number, title in above.items():
+        if sum(map(bool, title)) >= max(2, sum(map(bool, header))):
+            raise UserError(
+                f"{where} looks like a header, but row {number} above it looks like data. If the file has no header, "
+                "add one as its first row; otherwise remove the rows above it."
+            )
+        note(f"row {number} is left out as a title: {' '.join(title).strip()[:60]!r}")
+    return header
+
+
+def _repeats(header: list[str], cells: list[str], where: str) -> bool:
+    """Joined files repeat their header."""
+    names, said = ([re.sub(r"[\s-]+", "_", each.lower()) for each in row if each] for row in (header, cells))
+    if said != names and len({*said} & {*names}) >= max(2, min(3, len(names))):
+        raise UserError(
+            f"{where}: a second header, which differs from the first. Keep the two tables in separate files."
+        )
+    return said == names

@@ -4,7 +4,10 @@ A text is always tokenized whole, as it will be at inference. An answer starts a
 does not produce, so a token that straddles the boundary belongs to the answer and nothing is lost or added.
 """
 
+import bisect
 import contextlib
+import datetime
+import functools
 import hashlib
 import json
 import os
@@ -12,16 +15,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
+import tokenizers
 import transformers
 
 import console
 from common import Tokens
 from console import UserError
-from data._layouts import Chat, Row, Unusable
+from data._chats import BREAK, Chats, Span
+from data._dialect import Dialect, is_tag
+from data._layouts import Row
+from data._values import Chat, Unusable
 
-_MARK = "7f3a91c0e5b2"  # stands for a message's text, to find where a template puts it
-_Span = tuple[int, int]
+_MAX_PREFIX_CHARS = 200_000  # of a row's prefixes in all; above it, offsets place the boundaries
 
 
 def _shared_length(*sequences: Any) -> int:
@@ -55,12 +60,24 @@ class Tokenizer:
         self.hf.init_kwargs["plainrlhf_format"] = value
 
     @property
+    def date(self) -> datetime.date | None:
+        """What a chat template prints as today, if it does."""
+        return self._dialect.date if "strftime_now" in self._dialect.source else None
+
+    @date.setter
+    def date(self, value: datetime.date) -> None:
+        self._dialect.date = value
+
+    def is_templated(self, text: str) -> bool:
+        return self._chats.is_templated(text)
+
+    @property
     def unseen_ids(self) -> list[int]:
         """Chat tokens whose embeddings the model may never have trained."""
         is_base_model = self.format == "chat" and not set(self._turn_ends) <= set(self._model_stops)
         if not self._new_template and not is_base_model:
             return []
-        source = str(self.hf.chat_template) + self._sample_chat()
+        source = str(self.hf.chat_template) + self._dialect.sample
         return sorted(index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in source)
 
     def fingerprint(self) -> str:
@@ -69,10 +86,14 @@ class Tokenizer:
         return hashlib.sha256(repr((parts, self._closing, self._config.vocab_size)).encode()).hexdigest()
 
     def decode(self, ids: list[int], special: bool = True) -> str:
-        """Text, with its special tokens or as a reader would see it."""
-        if not special and ids and ids[-1] in self.stop_ids:
-            ids = ids[:-1]
-        return self.hf.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        """Text, with its special tokens or as a reader would see it: then only think and tool tags stay."""
+        if not special:
+            ids = [
+                token
+                for token in (ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+                if token not in self._hidden_ids
+            ]
+        return self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
     def use_template(self, source: str, donor: Any = None) -> None:
         """Take a Jinja template, and add the control tokens that it needs."""
@@ -81,8 +102,9 @@ class Tokenizer:
             self.hf.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
         except Exception as error:  # a template is a program
             raise UserError(f"--chat-template does not render: {console.first_line(error)}") from None
-        text = str(source) + self._sample_chat()
-        needed = re.findall(r"<[|｜][^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>", self._sample_chat())
+        self._find_stops()
+        text = str(source) + self._dialect.sample
+        needed = re.findall(r"<[|｜][^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>", self._dialect.sample)
         needed += re.findall(r"<\|\w+\|>", text)
         self.hf.add_tokens(sorted(set(needed) - set(self.hf.get_added_vocab())), special_tokens=True)
         if donor:
@@ -96,32 +118,53 @@ class Tokenizer:
         if self.hf.pad_token_id not in (None, *self.stop_ids, *self._closing):
             return
         # An existing token keeps the embeddings' shape, which an adapter depends on. No text spells out the longest.
-        added, chat = self.hf.added_tokens_decoder, self._sample_chat()
+        added, chat = self.hf.added_tokens_decoder, self._dialect.sample
         spare = [t.content for i, t in added.items() if t.special and i not in self.stop_ids + self._closing]
         spare.sort(key=lambda token: token in chat or token in (self.hf.bos_token, self.hf.unk_token))  # unused first
         longest = max(sorted(self.hf.get_vocab()), key=len)
         self.hf.add_special_tokens({"pad_token": spare[0] if spare else longest if len(longest) > 64 else "<|pad|>"})
-
-    def _sample_chat(self) -> str:
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}] * 2
-        with contextlib.suppress(Exception):  # a missing or broken template only matters once a row needs it
-            return self.hf.apply_chat_template(chat, tokenize=False)
-        return ""
+        self._find_stops()
 
     def _find_stops(self) -> None:
-        added = self.hf.get_added_vocab()
-        after_answers = [self._encode([text.lstrip()])[0][:1] for text in self._sample_chat().split(_MARK)[1:]]
-        # If nothing follows the last answer, what follows an earlier one opens the next turn and is no terminator.
-        self._turn_ends = [ids[0] for ids in after_answers if all(after_answers) and ids[0] in added.values()]
-        document_end = [added["<|endoftext|>"]] if "<|endoftext|>" in added else []
-        self.stop_ids: list[int] = list(dict.fromkeys(self._model_stops + self._turn_ends + document_end))
-        self._stops = [self.hf.convert_ids_to_tokens(stop) for stop in self.stop_ids]
-        self._stop = re.compile("|".join(map(re.escape, self._stops)) or "(?!)")
+        added, name = self.hf.get_added_vocab(), self.hf.convert_ids_to_tokens
+        dialect = self._dialect = Dialect(self.hf, name(self._model_stops))
+        self._turn_ends = [added[token] for token in (dialect.earlier_turn_end, dialect.turn_end) if token in added]
+        others = [added[token] for token in ("<|endoftext|>", dialect.call_end) if token in added]
+        self.stop_ids: list[int] = list(dict.fromkeys(self._model_stops + self._turn_ends + others))
+        special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
+        self._hidden_ids = {added[token] for token in special if not is_tag(token)} | {*self._model_stops}
+        controls = {token for token in added if token in special or token in dialect.sample} - {self.hf.unk_token}
+        # An ordinary word that serves as the pad is none, and tags stay as they are.
+        controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
+        self._control_ids = {added[token] for token in controls}
+        self._chats = Chats(dialect, name(self.stop_ids), sorted(controls), self.hf.eos_token or "")
+        vars(self).pop("_mender", None)
+
+    @functools.cached_property
+    def _mender(self) -> Any:
+        """A twin that takes `BREAK` out once added tokens have been looked for."""
+        twin = json.loads(self.hf.backend_tokenizer.to_str())
+        twin["added_tokens"] = [token | {"normalized": False} for token in twin["added_tokens"]]
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        twin["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [twin["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(twin))
+
+    def _backend(self, text: str) -> Any:
+        return self._mender if BREAK in text else self.hf.backend_tokenizer
+
+    def _settled(self, text: str) -> str:
+        """Where the vocabulary itself would form a broken control token again, spaces have to break it."""
+        if BREAK in text and self.hf.is_fast:
+            formed = sum(token in self._control_ids for token in self._encode([text])[0])
+            if formed <= len(self._chats.control.findall(text)):
+                return text
+        return text.replace(BREAK, " " * len(BREAK))
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if self.hf.is_fast:  # skips the offsets, which take a third of the time
-            return [text.ids for text in self.hf.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        return self.hf(texts, add_special_tokens=False)["input_ids"]
+        if not self.hf.is_fast:
+            return self.hf(texts, add_special_tokens=False)["input_ids"]
+        encode = self._backend(max(texts, key=lambda text: BREAK in text)).encode_batch_fast  # offsets would add half
+        return [text.ids for text in encode(texts, add_special_tokens=False)]
 
     def _open(self, ids: list[int], is_chat: bool) -> list[int]:
         """Start with what the tokenizer puts first, once. A template writes that itself."""
@@ -129,78 +172,15 @@ class Tokenizer:
             ids = ids[1:]
         return ids if is_chat or ids[: len(self._opening)] == self._opening else self._opening + ids
 
-    def _strip_stops(self, text: str) -> tuple[str, str]:
-        """The text without the terminators at its end, and the first of them."""
-        first = ""
-        while stop := next((stop for stop in self._stops if text.rstrip().endswith(stop)), None):
-            text, first = text.rstrip().removesuffix(stop), stop
-        return text, first
-
-    def _render(self, chat: Chat, options: dict[str, Any], generation_prompt: bool = False) -> str:
-        if not self.hf.chat_template:
-            raise UserError(
-                "this row is a chat, but the model has no chat template. Add --chat-template FILE_OR_MODEL."
-            )
-        try:
-            return self.hf.apply_chat_template(chat, tokenize=False, add_generation_prompt=generation_prompt, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"the chat template refuses this row: {console.first_line(error)}") from None
-
-    def _prepare_chat(self, chat: Chat, options: dict[str, Any]) -> Chat:
-        """Take off terminators that the template will add, and write out the tools that it would silently skip."""
-        template, prepared = str(self.hf.chat_template), []
-        for message in chat:
-            role, content = message["role"], message["content"]
-            if role == "assistant":
-                content = self._strip_stops(content)[0]
-            if "tool_calls" not in template:
-                calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-                content = "\n".join(filter(None, [content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
-                if role == "tool":
-                    role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            prepared.append(message | {"role": role, "content": content})
-        if options.get("tools") and "tools" not in template:
-            tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in options["tools"])
-            prepared[0]["content"] = f"<tools>\n{tools}\n</tools>\n\n{prepared[0]['content']}"
-        return prepared
-
-    def _turn(self, chat: Chat, index: int, text: str, options: dict[str, Any]) -> _Span:
-        """Where an assistant turn and its terminator stand in `text`, the rendering of the whole chat."""
-        before = self._render(chat[:index], options, generation_prompt=True)
-        start = len(before)
-        if not text.startswith(before):  # the template rewrites earlier turns, or opens a block that this one lacks
-            marked = [*chat[: index - 1], chat[index - 1] | {"content": chat[index - 1]["content"] + _MARK}]
-            header = self._render(marked, options, generation_prompt=True).rpartition(_MARK)[2]
-            rest = self._render(marked + chat[index:], options).rpartition(_MARK)[2]
-            if not text.endswith(rest):
-                raise Unusable("the chat template hides where an answer starts")
-            start = len(text) - len(rest) + _shared_length(header, rest)
-        through = text if index == len(chat) - 1 else self._render(chat[: index + 1], options)
-        if text.startswith(through):
-            return start, max((stop.end() for stop in self._stop.finditer(through, start)), default=len(through))
-        if stop := self._stop.search(text, start):
-            return start, stop.end()
-        raise Unusable("the chat template hides where an answer ends")
-
-    def _text_and_spans(self, row: Row, answer: Any, for_scorer: bool) -> tuple[str, list[_Span]]:
-        if isinstance(answer, str):
-            prompt = row.prompt or ""
-            text, stop = self._strip_stops(prompt + answer)
-            if not (for_scorer and self._closing):
-                text += stop or self.hf.eos_token or ""
-            return text, [(min(len(prompt), len(text.removesuffix(stop))), len(text))]
-        chat = self._prepare_chat(row.prompt + answer, row.template_kwargs)
-        text = self._render(chat, row.template_kwargs)
-        turns = range(max(len(row.prompt), 1), len(chat))
-        turns_trained = [i for i in turns if chat[i]["role"] == "assistant" and chat[i].get("weight", 1)]
-        spans = [self._turn(chat, index, text, row.template_kwargs) for index in turns_trained]
-        if not spans:
-            raise Unusable("no assistant turn after a prompt")
-        if for_scorer:
-            return text, [(spans[0][0], len(text))]
-        start, end = spans[-1]
-        text = text[:end] if self._stop.search(text, start, end) else text[:end] + (self.hf.eos_token or "")
-        return text, [*spans[:-1], (start, len(text))]
+    def _text_and_spans(self, row: Row, answer: Any, for_scorer: bool) -> tuple[str, list[Span]]:
+        if not isinstance(answer, str):
+            text, spans = self._chats.with_answer(row, answer, for_scorer)
+            return self._settled(text), spans
+        prompt = row.prompt or ""
+        text, stop = self._chats.strip_stops(prompt + answer)
+        if not (for_scorer and self._closing):
+            text += stop or (self.is_templated(text) and self._dialect.turn_end) or self.hf.eos_token or ""
+        return text, [(min(len(prompt), len(text.removesuffix(stop))), len(text))]
 
     def encode_answers(self, row: Row, for_scorer: bool = False) -> list[Tokens]:
         """A sequence for each answer. A scorer reads the whole rendering; a policy's ends at the terminator."""
@@ -221,14 +201,22 @@ class Tokenizer:
             return [Tokens([opener, *each.ids], [False, *each.scored]) for each in sequences]
         return sequences
 
-    def _encode_spans(self, sides: list[tuple[str, list[_Span]]], row: Row) -> list[Tokens]:
-        pieces = list({text[:edge] for text, spans in sides for span in spans for edge in span})
-        encoded = (self._open(ids, isinstance(row.prompt, list)) for ids in self._encode(pieces))
-        ids_of = dict(zip(pieces, encoded, strict=True))
-        token_spans = [
-            [[_shared_length(ids_of[text], ids_of[text[:edge]]) for edge in span] for span in spans]
-            for text, spans in sides
-        ]
+    def _encode_spans(self, sides: list[tuple[str, list[Span]]], row: Row) -> list[Tokens]:
+        is_chat = isinstance(row.prompt, list)
+        if self.hf.is_fast and is_chat and sum(sum(span) for _, spans in sides for span in spans) > _MAX_PREFIX_CHARS:
+            ids_of, token_spans = {}, []
+            for text, spans in sides:
+                encoding = self._backend(text).encode(text, add_special_tokens=False)
+                ids_of[text], ends = self._open(encoding.ids, True), [end for _, end in encoding.offsets]
+                ends = ends[len(ends) - len(ids_of[text]) :]
+                token_spans.append([[bisect.bisect_right(ends, edge) for edge in span] for span in spans])
+        else:
+            pieces = list({text[:edge] for text, spans in sides for span in spans for edge in span})
+            ids_of = dict(zip(pieces, (self._open(ids, is_chat) for ids in self._encode(pieces)), strict=True))
+            token_spans = [
+                [[_shared_length(ids_of[text], ids_of[text[:edge]]) for edge in span] for span in spans]
+                for text, spans in sides
+            ]
         prompts = sorted(text[: spans[0][0]] for text, spans in sides)
         if prompts[-1].startswith(prompts[0]):  # the same prompt gets the same ids on both sides
             shared = min(spans[0][0] for spans in token_spans)
@@ -240,24 +228,23 @@ class Tokenizer:
         if row.ids:
             self._check_ids(row.ids)
             return row.ids[0]
-        text = row.prompt
-        if isinstance(text, list):
-            text = self._render(self._prepare_chat(text, row.template_kwargs), row.template_kwargs, True)
+        text = self._settled(self._chats.prompt(row)) if isinstance(row.prompt, list) else row.prompt
         return self._open(self._encode([text])[0], isinstance(row.prompt, list))
 
     def encode_for_reward(self, prompt: str | Chat, completion: str, options: dict[str, Any]) -> list[int]:
         """A prompt and a completion, written as this reward model's training data was."""
         if self.format == "chat" or (self.format is None and isinstance(prompt, list) and self.hf.chat_template):
             chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-            chat = self._prepare_chat([*chat, {"role": "assistant", "content": completion}], options)
-            ids, opening = self._open(self._encode([self._render(chat, options)])[0], True), []
+            text = self._settled(self._chats.for_reward(chat, completion, options))
+            ids, opening = self._open(self._encode([text])[0], True), []
         else:
             if isinstance(prompt, list):
-                prompt = "".join(message["content"] + "\n\n" for message in prompt)
+                prompt = self._chats.as_text("".join(message["content"] + "\n\n" for message in prompt), set())
+            completion = self._chats.as_text(completion, set())
             text = prompt + completion
             if self.format == "plain":
                 text = self._text_and_spans(Row(prompt), completion, for_scorer=True)[0]
-            ids, opening = self._open(self._encode([text])[0], False) + self._closing, self._opening
+            ids, opening = self._open(self._encode([self._settled(text)])[0], False) + self._closing, self._opening
         if len(ids) > self.max_length:  # the end holds the completion
             ids = opening + ids[len(opening) - self.max_length :]
         return ids
@@ -302,6 +289,8 @@ def _load(name: str, flag: str, trust_remote_code: bool) -> tuple[Any, Any, list
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code).get_text_config()
         has_own = base == name or transformers.utils.has_file(name, "tokenizer_config.json")
         hf = transformers.AutoTokenizer.from_pretrained(name if has_own else base, trust_remote_code=trust_remote_code)
+        if type(hf).__name__ == "MistralCommonBackend":  # it has no chat template and no added tokens
+            hf = transformers.AutoTokenizer.from_pretrained(name if has_own else base, mistral_format=False)
         if not hf.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer files")
     except Exception as error:  # the Hub client, the config and the tokenizer each raise their own kinds

@@ -6,12 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from console import UserError
 from data import Dataset
-
-_SHUFFLE_WINDOW = 1000
 
 
 @dataclass
@@ -32,7 +28,7 @@ class Batches:
         return self.max_steps or self.epochs * math.ceil(len(self.train) / self.size)
 
     def after(self, step: int) -> Iterator[list[Any]]:
-        epochs: Any = (self._epoch([self.seed, number]) for number in itertools.count())
+        epochs: Any = (self.train.epoch(self.seed, number) for number in itertools.count())
         epochs = [itertools.chain.from_iterable(epochs)] if self.always_full else epochs
         batches = (batch for rows in epochs for batch in _chunks(rows, self.size))
         for batch in itertools.islice(batches, step, self.total_steps):
@@ -40,17 +36,8 @@ class Batches:
 
     def spare_rows(self, taken: int) -> Iterator[Any]:
         """The same rows without end in another order, less those already taken."""
-        rows = (row for number in itertools.count() for row in self._epoch([self.seed, number, 1]))
+        rows = (row for number in itertools.count() for row in self.train.epoch(self.seed, number, 1))
         return map(self._example, itertools.islice(rows, taken, None))
-
-    def _epoch(self, key: list[int]) -> Iterator[Any]:
-        """Indices, which are cheap to skip, or a stream's examples."""
-        generator = np.random.default_rng(key)
-        if not self.train.streaming:
-            yield from generator.permutation(len(self.train)).tolist()
-            return
-        for window in _chunks(iter(self.train), _SHUFFLE_WINDOW):
-            yield from (window[index] for index in generator.permutation(len(window)))
 
     def _example(self, row: Any) -> Any:
         return row if self.train.streaming else self.train[row]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import enum
 import hashlib
 import importlib.metadata
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import filelock
 
 import console
+import data
 from console import Count, UserError, Whole
 from runtime import _log, _saving
 from runtime._batches import Batches
@@ -25,7 +27,7 @@ _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
 _FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
 _FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
 _FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
-_FREE_FLAGS |= {"torch_compile", "plain_kernels"}
+_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding"}
 _FIRST_DEFAULTS = {"kl_coef": 0.05}  # for a run.json that has no "at_default"
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 
@@ -85,13 +87,20 @@ def _were_at_default(earlier: dict[str, Any]) -> list[str]:
 
 def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
     """The config of a resumed run as it started, even if a default has changed since. Otherwise `config` itself."""
-    earlier = _earlier_record(Path(flags.output_dir).expanduser()) if flags.resume and flags.output_dir else None
-    kept = {}
-    for name in sorted({*_were_at_default(earlier)} & {*_at_default(config)} - _FREE_FLAGS) if earlier else []:
-        if earlier and (value := earlier["flags"][name]) != _plain(now := getattr(config, name)):
+    folder = Path(flags.output_dir or "").expanduser()
+    if not (flags.resume and flags.output_dir and (earlier := _earlier_record(folder))):
+        return config
+    kept: dict[str, Any] = {}
+    for name in sorted({*_were_at_default(earlier)} & {*_at_default(config)} - _FREE_FLAGS):
+        if (value := earlier["flags"][name]) != _plain(now := getattr(config, name)):
             console.say(f"--resume: {console.flag_name(name)} stays {value}, the default when this run started.")
             kept[name] = type(now)(value) if isinstance(now, tuple | Path) and value is not None else value
-    return dataclasses.replace(config, **kept) if kept else config  # type: ignore[type-var]
+    # Where run.json does not hold the day, it was written on it.
+    written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
+    for name, part in vars(config).items():
+        if isinstance(part, data.Flags) and not part.template_date and (day := earlier.get("template_date", written)):
+            kept[name] = dataclasses.replace(part, template_date=day)
+    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
 
 
 def describe(algorithm: str, script: Path | None, config: Any, batches: Batches) -> dict[str, Any]:
@@ -105,6 +114,7 @@ def describe(algorithm: str, script: Path | None, config: Any, batches: Batches)
         "at_default": _at_default(config),
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
+        "template_date": batches.train.date and batches.train.date.isoformat(),
         "total_steps": batches.total_steps,
         "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "model_files": [],

@@ -108,7 +108,7 @@ def test_any_text_comes_back_from_a_file(cells, form):
     rows = [{"prompt": "x" + first, "chosen": second} for first, second in cells]
     path = Path("any.json" if form == "json" else "any.csv")
     path.write_bytes((json.dumps(rows, ensure_ascii=False) if form == "json" else table(rows, delimiter=form)).encode())
-    source = data._files.Source(str(path), None, "train", None, False, {"prompt", "chosen"}.__contains__)
+    source = data._sources.Source(str(path), None, "train", None, False, {"prompt", "chosen"}.__contains__)
     assert [row for _, _, row in source] == rows
 
 
@@ -142,7 +142,7 @@ def test_a_huge_row_is_refused_under_a_memory_cap():
         Path(name).write_bytes(gzip.compress(start) + gzip.compress(b"a" * 2**24) * 24)  # 400 MB
     code = """
 import resource, sys
-from data import _files as data_files
+import data_files
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 200 * 2**20,) * 2)
 for name in sys.argv[1:]:

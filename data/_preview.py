@@ -1,0 +1,43 @@
+"""--dry-run: what the model will see."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import console
+from common import Pair, Prompt, Tokens
+from data._tokens import Tokenizer
+
+
+def write(examples: Iterable[Any], tokenizer: Tokenizer, path: Path) -> None:
+    """Show three examples, and write the first 1,000 to `path`."""
+    decode = tokenizer.decode
+
+    def answer(tokens: Tokens) -> str:
+        return decode(tokens.ids)[len(decode(tokens.prompt)) :]
+
+    with path.open("w", encoding="utf-8") as file:
+        for index, example in enumerate(itertools.islice(examples, 1000)):
+            if isinstance(example, Prompt):
+                sides, line = [Tokens.join(example.ids, [])], {"prompt": decode(example.ids)}
+            elif isinstance(example, Pair):
+                sides, line = [example.chosen, example.rejected], {"prompt": decode(example.chosen.prompt)}
+                line |= {"chosen": answer(example.chosen), "rejected": answer(example.rejected)}
+            else:
+                trained = "".join(text for text, scored in _pieces(example, tokenizer) if scored)
+                sides, line = [example], {"text": decode(example.ids), "trained": trained}
+            file.write(json.dumps(line) + "\n")
+            for side in sides if index < 3 else []:
+                marked = "".join(f"⟦{text}⟧" if scored else text for text, scored in _pieces(side, tokenizer))
+                console.say(f"--- example {index + 1}, trained tokens in ⟦ ⟧\n{marked}")
+
+
+def _pieces(tokens: Tokens, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """Runs of trained and untrained text. Each is decoded after the tokens before it, which decide its first space."""
+    start = 0
+    for scored, run in itertools.groupby(tokens.scored):
+        end, before = start + len(list(run)), tokens.ids[max(start - 8, 0) : start]
+        yield tokenizer.decode(before + tokens.ids[start:end])[len(tokenizer.decode(before)) :], scored
+        start = end
