@@ -91,6 +91,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_allocator = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    return isinstance(error, MemoryError) or bool(is_allocator)
+
+
 def checksum(path: Path) -> int:
     """Against damage, not tampering, and fast enough for a checkpoint."""
     value = 0
@@ -117,7 +122,7 @@ def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> Non
     except KeyboardInterrupt:
         sys.exit(130)
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+        if not is_out_of_memory(error):
             raise
         sys.exit(
             "error: out of memory. Lower --micro-batch-tokens or --max-length, or add --gradient-checkpointing, "

@@ -201,12 +201,13 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config)
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                 split.backward(shares["loss"].sum())
                 split.keep(old=old, **shares)
+            routers = models.balance_routers(learner.policy, workers, batch[minibatch])  # if an MoE model asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
             results = split.gather()
             old_logprobs[minibatch] = results.pop("old")
-            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
+            history.append({name: x.sum().item() for name, x in results.items()} | routers | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:

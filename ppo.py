@@ -254,10 +254,12 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                 split.backward(shares["loss"].sum())
                 split.keep(**shares)
+            routers = models.balance_routers(learner.policy, workers, old.batch[minibatch.tolist()])  # if an MoE asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            history.append({name: x.sum().item() for name, x in split.gather().items()} | {"grad_norm": grad_norm})
+            sums = {name: share.sum().item() for name, share in split.gather().items()}
+            history.append(sums | routers | {"grad_norm": grad_norm})
     return {name: sum(each[name] for each in history) / len(history) for name in history[0]}
 
 

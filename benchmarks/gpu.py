@@ -18,7 +18,7 @@ import tyro
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _SHAPES: dict[str, dict[str, Any]] = {
-    "tiny": dict(zip(_KEYS, (32, 48, 2, 4, 2), strict=True)) | {"vocab_size": 32768},
+    "tiny": dict(zip(_KEYS, (32, 48, 2, 4, 2), strict=True)) | {"vocab_size": 2048},
     "0.5B": dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
     "1.5B": dict(zip(_KEYS, (1536, 8960, 28, 12, 2), strict=True)),
     "7B": dict(zip(_KEYS, (3584, 18944, 28, 28, 4), strict=True)) | {"tie_word_embeddings": False},
@@ -64,7 +64,7 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
     samples, is_tiny = script in ("ppo", "grpo"), size == "tiny"
     job: dict[str, Any] = {"script": script, "model": make_model(size, pairs, scratch), "learning_rate": 1e-6}
     job |= {"steps": 2 if is_tiny or samples else 40, "trial_steps": 1 if is_tiny or samples else 5, "minibatches": 1}
-    job |= {"batch_size": 16 if is_tiny else 256 if samples else 64, "lora_rank": 16 * (size == "7B")}
+    job |= {"batch_size": 8 * (1 + samples) if is_tiny else 256 if samples else 64, "lora_rank": 16 * (size == "7B")}
     job |= {"flags": ["--lora-rank", job["lora_rank"]], "data": str(Path(scratch, "rows.jsonl"))}
     # Each round of the rows gets its number, or our DPO would reuse the reference's log-probs.
     rows, lines = [json.loads(line) for line in pairs.read_text().splitlines()], []

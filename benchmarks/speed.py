@@ -78,9 +78,11 @@ def random_qwen2(folder: Path, shape: dict[str, Any], texts: list[str] | None = 
     model.save_pretrained(folder)
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[])
-    (tokenizer.train_new_from_iterator(texts, 32000, show_progress=False) if texts else tokenizer).save_pretrained(
-        folder
-    )
+    (
+        tokenizer.train_new_from_iterator(texts, min(32000, model.config.vocab_size), show_progress=False)
+        if texts
+        else tokenizer
+    ).save_pretrained(folder)
     return str(folder)
 
 

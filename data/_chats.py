@@ -167,7 +167,8 @@ class Chats:
         text = "".join(pieces[::2])
         if lost := [index for index in turns if index not in anchors]:
             raise UserError(
-                f"the chat template loses a message of the role {chat[lost[0] - 1]['role']}. Name another with --chat-template."
+                f"the chat template loses a message of the role {chat[lost[0] - 1]['role']}. "
+                "Name another with --chat-template."
             )
         with_headers = [(anchors[index], headers[endings[index]]) for index in turns]
         return text, [at + _whole_tags(header, text[at : at + len(header)]) for at, header in with_headers]

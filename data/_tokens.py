@@ -48,6 +48,7 @@ class Tokenizer:
             stop for stop in (hf.eos_token_id, *generation_stops) if stop is not None and stop < len(hf)
         ]
         self._new_template = False
+        self.processor_files: dict[str, bytes] = {}  # a multimodal model is no use without them
         self._find_stops()
 
     @property
@@ -270,7 +271,10 @@ def load(name: str, flag: str = "--model", template: str | None = None, trust_re
     transformers.logging.set_verbosity_error()  # we report missing weights and long rows ourselves
     transformers.logging.disable_progress_bar()
     hf, config, stops = _load(name, flag, trust_remote_code)
-    tokenizer = Tokenizer(hf, config, stops)
+    tokenizer, base = Tokenizer(hf, config, stops), base_model(name) or name
+    for file in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        with contextlib.suppress(OSError):
+            tokenizer.processor_files[file] = Path(transformers.utils.cached_file(base, file)).read_bytes()
     if template and Path(template).is_file():
         tokenizer.use_template(Path(template).read_text(encoding="utf-8-sig", errors="replace"))
     elif template:

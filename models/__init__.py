@@ -10,8 +10,10 @@ model inside. Inputs and results live on the CPU: they are a few numbers a token
 """
 
 from models._build import frozen_copy, load_critic, load_policy, load_reward_model, load_scorer, load_tokenizer
-from models._loading import Flags, merged
+from models._flags import Flags
+from models._loading import merged
 from models._networks import Model, Policy, Scorer
+from models._routers import balance_routers
 from models._sampling import sample, sample_answers
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "Model",
     "Policy",
     "Scorer",
+    "balance_routers",
     "frozen_copy",
     "load_critic",
     "load_policy",

@@ -9,7 +9,7 @@ import console
 import data
 from data import Tokenizer
 from models import _loading
-from models._loading import Flags
+from models._flags import Flags
 from models._networks import Policy, Scorer
 from parallel import Workers
 

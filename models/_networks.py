@@ -40,6 +40,9 @@ class Model(nn.Module):
         super().__init__()
         self.hf, self.tokenizer, self.compute_dtype = hf, tokenizer, compute_dtype
         self.packed = self.is_compiled = self.is_probed = self.is_sharded = False
+        self._long_ropes = [layer for layer in hf.modules() if hasattr(layer, "long_rows")]
+        asks = getattr(self.core.config.get_text_config(), "output_router_logits", False)
+        self.options = {"output_router_logits": False} if asks else {}  # `balance_routers` sees to that
 
     @property
     def core(self) -> Any:
@@ -63,13 +66,30 @@ class Model(nn.Module):
             return contextlib.nullcontext()
         return torch.autocast(self.core.device.type, self.compute_dtype, cache_enabled=cache_enabled)
 
-    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        """For the next plain, padded call."""
         width, device = max(batch.sizes), self.core.device
-        return {name: send(getattr(batch, name)[:, :width], device) for name in ("input_ids", "attention_mask")}
+        for layer in self._long_ropes:
+            layer.long_rows = send([size > layer.limit for size in batch.sizes], device, torch.bool)
+        padded = {name: send(getattr(batch, name)[:, :width], device) for name in ("input_ids", "attention_mask")}
+        return padded | self.options
+
+    def _can_pack(self, length: int) -> bool:
+        return self.packed and all(length <= layer.limit for layer in self._long_ropes)
+
+    def _routing(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """How often each expert is picked, and its probability, summed over a row's tokens and the layers: (N, E)."""
+        inputs, config = self.inputs(batch) | {"output_router_logits": True}, self.core.config.get_text_config()
+        with self.autocast():
+            layers = self.core.base_model(**inputs, use_cache=False).router_logits
+        probabilities = torch.stack(layers).float().softmax(-1).unflatten(1, inputs["input_ids"].shape)
+        top = probabilities.topk(config.num_experts_per_tok).indices
+        picks, is_real = torch.zeros_like(probabilities).scatter(-1, top, 1), inputs["attention_mask"][..., None]
+        return (picks * is_real).sum((0, 2)).cpu(), (probabilities * is_real).sum((0, 2)).cpu()
 
     def hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
         """The last hidden states at the positions marked in `wanted` (N, L): (M, H)."""
-        if self.packed:
+        if self._can_pack(int(batch.attention_mask.sum(1).max()) if self._long_ropes else 0):
             return _packing.hidden_states(self.core.base_model, batch, wanted)
         return _at(self.core.base_model(**self.inputs(batch), use_cache=False).last_hidden_state, wanted)
 
@@ -136,6 +156,7 @@ class Policy(Model):
         return_states: bool = False,
         of_logits: Callable[..., Tensor] | None = None,
         beside: Any = None,
+        routing: bool = False,
     ) -> Any:
         """The log-prob of each answer token, 0 on padding: (N, T). Then, in a tuple, whichever of these are asked for:
 
@@ -143,6 +164,8 @@ class Policy(Model):
         - `of_logits(logits)`, which turns (M, V) into (M, ...) and has gradients: (N, T, ...). It gets fp32 logits over
           the temperature, a chunk at a time. With `beside`, a second policy, it also gets that one's, as constants.
         """
+        if routing:
+            return self._routing(batch)
         if beside is not None and not of_logits:
             raise ValueError("`beside` names a second model for `of_logits`, which is missing")
         targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
@@ -205,10 +228,11 @@ class Policy(Model):
         return_logprobs: bool = False,
     ) -> Any:
         """Turn uniform draws (N, T) into tokens, with -1 after a stop id. The KV cache holds `cache_tokens`."""
-        count = (cache_tokens or self._cache_tokens()) // (max(map(len, prompts)) + draws.shape[1])
-        count = max(1, min(count, len(prompts), _MAX_SLOTS))
+        room = max(map(len, prompts)) + draws.shape[1]
+        is_plain = self.sampler == "plain" or not self._can_pack(room)
+        count = max(1, min((cache_tokens or self._cache_tokens(is_plain)) // room, len(prompts), _MAX_SLOTS))
         with torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext():
-            if self.sampler == "plain":
+            if is_plain:
                 starts = range(0, len(prompts), count)
                 parts = [
                     _sampler.plainly(self, prompts[i : i + count], draws[i : i + count], temperature) for i in starts
@@ -222,9 +246,9 @@ class Policy(Model):
         tokens, logprobs = (torch.cat(each) for each in zip(*parts, strict=True))
         return (tokens, logprobs) if return_logprobs else tokens
 
-    def _cache_tokens(self) -> int:
+    def _cache_tokens(self, is_plain: bool) -> int:
         """Half of a card's free memory. The plain sampler also reads that many tokens in one pass, so it gets fewer."""
-        if self.sampler == "plain" or self.free_memory() == math.inf:
+        if is_plain or self.free_memory() == math.inf:
             return 2**14 if self.core.device.type == "cpu" else 2**16
         config = self.core.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -251,8 +275,10 @@ class Scorer(Model):
         if self.is_decoder:
             super()._choose(probe)
 
-    def forward(self, batch: Batch, per_token: bool = False) -> Tensor:
+    def forward(self, batch: Batch, per_token: bool = False, routing: bool = False) -> Any:
         """The score at each sequence's last token, (N,). Or, as a critic, before each answer token, (N, T)."""
+        if routing:
+            return self._routing(batch)
         with self.autocast():
             if not self.is_decoder:
                 return self.core(**self.inputs(batch)).logits[:, self._label].float().cpu()

@@ -39,7 +39,7 @@ def plainly(policy: Any, prompts: list[list[int]], draws: Tensor, temperature: f
         for step in range(draws.shape[1]):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions}
-            logits = core(**inputs, cache=cache, use_cache=True, logits_to_keep=1).logits[source, -1]
+            logits = core(**inputs, **policy.options, cache=cache, use_cache=True, logits_to_keep=1).logits[source, -1]
             drawn, logprobs[running, step] = _head.draw(logits, draws[running, step], temperature)
             tokens[running, step] = drawn
             goes_on = ~torch.isin(drawn, stop_ids)

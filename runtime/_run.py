@@ -279,8 +279,11 @@ class TrainingRun:
         if self._workers.is_main:
             with _saving.staging(self.folder) as stage:
                 _saving.write_model(self._model, weights, stage)
-                if flags.merge_lora:
-                    _saving.merge_adapter(self._model, stage, flags.trust_remote_code)
+                try:
+                    if flags.merge_lora:
+                        _saving.merge_adapter(self._model, stage, flags.trust_remote_code)
+                except UserError as error:
+                    console.warn(f"{error} The adapter is saved instead.")
                 base, is_adapter = data.base_model(flags.model) or flags.model, (stage / "adapter_config.json").exists()
                 tag = "reward-model" if isinstance(self._model, models.Scorer) else record["algorithm"]
                 _sharing.write_card(

@@ -143,6 +143,16 @@ def write_model(model: Any, weights: dict[str, Tensor] | None, folder: Path) -> 
     if not all((weights[name] if weights else model.hf.get_parameter(name)).isfinite().all() for name in trained):
         raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
     common.save_model(model.hf, model.tokenizer.hf, folder, weights)
+    if not getattr(model.hf, "is_text_part", False):
+        for name, content in model.tokenizer.processor_files.items():
+            (folder / name).write_bytes(content)
+    elif (adapter := folder / "adapter_model.safetensors").exists():
+        # A multimodal model's classes name the layers in two ways, and peft silently skips names that it does not know.
+        tensors, inner = safetensors.torch.load(adapter.read_bytes()), "base_model.model.model."
+        tensors |= {
+            key.replace(inner, f"{inner}language_model."): x.clone() for key, x in tensors.items() if inner in key
+        }
+        safetensors.torch.save_file(tensors, adapter, {"format": "pt"})
 
 
 def merge_adapter(model: Any, folder: Path, trust_remote_code: bool) -> None:

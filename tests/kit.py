@@ -1,6 +1,7 @@
 """Tiny random models, small data, and naive implementations that use none of our code."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import json
@@ -37,6 +38,25 @@ REWARDS = str(ROOT / "tests" / "reward_functions.py")
 DECODERS = ["qwen2", "qwen3", "qwen3_moe", "llama", "gpt_neox", "gpt2"]
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
 _LLAMA = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "attention_dropout": 0.1}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 4,
+    "long_factor": [1.0, 3.0, 9.0, 9.0],
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_GEMMA = _LLAMA | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 420}
+_GEMMA4_VISION = {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
+_QWEN3_5 = _LLAMA | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_QWEN3_5 |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+_QWEN3_5_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 _CONFIGS = {
     "qwen2": _LLAMA | {"tie_word_embeddings": True},
     "qwen3": _LLAMA,
@@ -52,6 +72,17 @@ _CONFIGS = {
     "cohere": _LLAMA | {"logit_scale": 0.25},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "olmoe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
+    "glm4_moe": _LLAMA | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "phi3": _LLAMA | {"original_max_position_embeddings": 12, "rope_parameters": _LONG_ROPE},
+    "qwen3_5": {"text_config": _QWEN3_5, "vision_config": _QWEN3_5_VISION},
+    "qwen3_5_moe": {"text_config": _QWEN3_5 | _QWEN3_5_EXPERTS, "vision_config": _QWEN3_5_VISION},
+    "gemma3": {
+        "text_config": _GEMMA,
+        "vision_config": _VISION | {"image_size": 16, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "gemma4": {"text_config": _GEMMA | _GEMMA4, "vision_config": _VISION | _GEMMA4_VISION},
     "distilbert": _SHAPE | {"hidden_dim": 48},
 }
 
@@ -91,10 +122,12 @@ def tiny(kind="llama", labels=0, dtype=torch.float32, **tokenizer_options):
     """The folder of a random model: a language model, or a classifier if it has labels. Do not write to it."""
     tokenizer = _wordpiece() if kind == "distilbert" else make_tokenizer(**tokenizer_options)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
-    ids["pad_token_id"] = tokenizer.pad_token_id if labels else None
-    options = _CONFIGS[kind] | ids | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    ids["pad_token_id"] = tokenizer.pad_token_id if labels or kind == "gemma4" else None
+    options, own = copy.deepcopy(_CONFIGS[kind]), ids | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    options.get("text_config", options).update(own)
     config = transformers.AutoConfig.for_model(kind, **options, **({"num_labels": labels} if labels else {}))
     auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if "text_config" in options else auto
     with torch.random.fork_rng():
         torch.manual_seed(1)
         model = (transformers.AutoModel if kind == "distilbert" and not labels else auto).from_config(config)
