@@ -13,7 +13,7 @@ recipe: .venv/installed
 	$(BIN)/python examples/recipe.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	PYTHONUTF8=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-gpu: .venv/installed-dev
 	PLAINRLHF_TEST_GPU=1 $(BIN)/pytest -q tests/test_gpu.py
@@ -61,4 +61,4 @@ figure-recipe: .venv/installed
 # The last TRL with PPO. If it cannot be installed, ppo.py is timed alone.
 .venv-trl-1.12/installed:
 	$(PYTHON) -m venv $(@D)
-	-$(@D)/bin/pip install -q $(TORCH) && $(@D)/bin/pip install -q trl==1.12.0 && touch $@
+	-$(@D)/bin/pip install -q $(TORCH) && $(@D)/bin/pip install -q trl==1.12.0 peft && touch $@

@@ -2,10 +2,13 @@
 
 import dataclasses
 import io
+import json
 import math
 import os
 import re
 import sys
+import threading
+import tomllib
 import typing
 import zlib
 from collections.abc import Callable
@@ -16,6 +19,9 @@ import tyro
 from tqdm import tqdm
 
 _Config = TypeVar("_Config")
+_GATHERED = {"--dataset", "--eval-dataset", "--columns", "--reward-fn", "--lora-targets", "--config"}
+_NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "track", "template_date"}  # by a new run
+_PATHS = {"model", "dataset", "eval_dataset", "chat_template", "reward_model", "reward_fn", "value_model", "ref_model"}
 
 
 class UserError(Exception):
@@ -24,6 +30,10 @@ class UserError(Exception):
 
 class StepError(UserError):
     """A step cannot go on, though the weights are sound. It is raised on every process, so that they can be saved."""
+
+    def __init__(self, message: str, status: int = 2) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +71,11 @@ def check_ranges(config: Any) -> None:
             for rule in getattr(member, "__metadata__", ()):
                 if isinstance(rule, _Range) and value is not None and not rule.holds(value):
                     raise UserError(f"{flag_name(name)} must be {rule.wording}, not {value}.")
+                if isinstance(rule, _Range) and isinstance(value, int) and value >= 2 ** (64 if name == "seed" else 48):
+                    raise UserError(f"{flag_name(name)} is too large: {value}.")
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda char: ascii(char[0])[1:-1], text)
 
@@ -74,12 +86,17 @@ def _is_main() -> bool:
 
 def say(text: str) -> None:
     if _is_main():
-        tqdm.write(_escape(text))
+        tqdm.write(escape(text))
 
 
 def warn(text: str) -> None:
     if _is_main():
-        tqdm.write(_escape(f"warning: {text}"), file=sys.stderr)
+        tqdm.write(escape(f"warning: {text}"), file=sys.stderr)
+
+
+def complain(text: str) -> None:
+    """To stderr, from any process."""
+    tqdm.write(escape(text), file=sys.stderr)
 
 
 def progress(description: str, **options: Any) -> tqdm:
@@ -106,8 +123,79 @@ def checksum(path: Path) -> int:
 
 
 def parse(config_type: type[_Config], args: list[str] | None = None) -> _Config:
+    """The command line, over --config FILE, over the flags of the run that --resume continues."""
+    typed, known = _by_flag(sys.argv[1:] if args is None else args), _defaults(config_type)
+    given = typed if "config" in known else _from_files(typed.pop("--config", []), known) | typed
+    if "--resume" in given and "--output-dir" in given and not set(given) & {"--model", "--dataset"}:
+        record = Path(given["--output-dir"][-1], "run.json").expanduser()
+        given = (_from_files([str(record)], known, resuming=True) if record.exists() else {}) | given
+    words = [word for flag, values in given.items() for word in _spelled(flag, values)]
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
-    return tyro.cli(config_type, args=args, config=style, description=sys.modules[config_type.__module__].__doc__)
+    description = f"{sys.modules[config_type.__module__].__doc__}\n--config FILE reads flags from TOML or a run.json."
+    return tyro.cli(config_type, args=words, config=style, description=description)
+
+
+def _defaults(config_type: Any) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for each in dataclasses.fields(config_type):
+        value = each.default if each.default_factory is dataclasses.MISSING else each.default_factory()
+        defaults |= flags(value) if dataclasses.is_dataclass(value) else {each.name: value}
+    return defaults
+
+
+def _by_flag(args: list[str]) -> dict[str, list[str]]:
+    """A repeated flag's last value wins, but one that names files or columns gathers them all."""
+    values: dict[str, list[str]] = {}
+    flag = ""
+    for word in args:
+        if word.startswith("--") and " " not in word.partition("=")[0]:
+            flag, equals, value = word.partition("=")
+            flag = flag.replace("_", "-")
+            values[flag] = (values.get(flag, []) if flag in _GATHERED else []) + [value] * bool(equals)
+        else:
+            values.setdefault(flag, []).append(word)
+    return values
+
+
+def _spelled(flag: str, values: list[str]) -> list[str]:
+    if flag and len(values) == 1 and values[0].startswith("-"):
+        return [f"{flag}={values[0]}"]
+    return [flag, *values] if flag else values
+
+
+def _from_files(names: list[str], known: dict[str, Any], resuming: bool = False) -> dict[str, list[str]]:
+    words: dict[str, list[str]] = {}
+    for name in names:
+        try:
+            text = Path(name).expanduser().read_text("utf-8-sig")
+            content = json.loads(text) if name.endswith(".json") else tomllib.loads(text)
+            is_record = isinstance(content.get("flags"), dict)
+        except (OSError, ValueError, AttributeError) as error:
+            hint = "Repeat the run's first command." if resuming else "It must be TOML or a run.json, in UTF-8."
+            raise UserError(f"cannot read flags from {name} ({first_line(error)}). {hint}") from None
+        for key, value in (content["flags"] if is_record else content).items():
+            key = key.lstrip("-").replace("-", "_")
+            if key not in known and not resuming:
+                raise UserError(
+                    f"--config {name}: this script has no flag {flag_name(key)}. Flags stand outside any [table]."
+                )
+            is_default = value is False or (value in (None, []) and not known.get(key))
+            if key in known and not is_default and not (is_record and key in _NOT_INHERITED and not resuming):
+                values = [] if value is True else value if isinstance(value, list) else [value]
+                started_in = content.get("folder") if is_record else None
+                words[flag_name(key)] = [_word(each, started_in if key in _PATHS else None) for each in values]
+    return words
+
+
+def _word(value: Any, started_in: str | None) -> str:
+    """A stored relative path means the folder that its run was started in."""
+    if (
+        started_in
+        and started_in != os.getcwd()
+        and Path(started_in, value.rpartition(".py:")[0] + ".py" if ".py:" in value else value).exists()
+    ):
+        return str(Path(started_in, value))
+    return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
 def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> None:
@@ -117,8 +205,11 @@ def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> Non
     try:
         main(parse(config_type))
     except UserError as error:
-        print(_escape(f"error: {error}"), file=sys.stderr)
-        sys.exit(2)
+        print(escape(f"error: {error}"), file=sys.stderr, flush=True)
+        if isinstance(error, StepError) and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+            sys.stdout.flush()
+            os._exit(error.status)  # Python would wait for a hung reward function's threads
+        sys.exit(getattr(error, "status", 2))
     except KeyboardInterrupt:
         sys.exit(130)
     except (RuntimeError, MemoryError) as error:

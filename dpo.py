@@ -69,11 +69,15 @@ class Config:
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
+    ref_model: str | None = None
+    """Another reference than the model that training starts from."""
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
         if self.label_smoothing >= 0.5 or (self.label_smoothing and self.loss in ("ipo", "hinge")):
             raise console.UserError("--label-smoothing must be below 0.5, and needs --loss sigmoid or simpo.")
+        if self.ref_model and self.loss in REFERENCE_FREE:
+            raise console.UserError(f"--loss {self.loss} has no reference. Drop --ref-model.")
 
 
 def preference_loss(
@@ -119,7 +123,7 @@ def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> tuple[Tensor, T
 def add_to_reference(
     reference: dict[str, list[float]], policy: models.Policy, pairs: list[Pair], workers: parallel.Workers
 ) -> None:
-    """Store the untrained policy's `answer_logprobs` of any pair that is new."""
+    """Store the reference's `answer_logprobs` of any pair that is new."""
     if new := [pair for pair in pairs if pair.key not in reference]:
         logprobs = workers.map(lambda micro_batch: answer_logprobs(policy, micro_batch), new)
         reference.update(zip([pair.key for pair in new], torch.stack(logprobs, dim=1).tolist(), strict=True))
@@ -176,7 +180,8 @@ def evaluate(
 ) -> None:
     reference, mean_length = run.state["reference"], mean_chosen_length(pairs)
     run.log(workers.map(lambda micro_batch: forward(policy, reference, micro_batch, mean_length, config), pairs))
-    run.log_samples(models.sample_answers(policy, workers, [pair.chosen for pair in pairs[:3]]))
+    chosen = [pair.chosen for pair in pairs]
+    run.log_samples(models.sample_answers(policy, workers, chosen, run.flags.num_samples, run.flags.sample_tokens))
 
 
 def main(config: Config) -> None:
@@ -196,10 +201,14 @@ def main(config: Config) -> None:
     # The policy is still the reference here: a checkpoint is only loaded by `run.start`.
     reference = run.state.setdefault("reference", {})
     if config.loss not in REFERENCE_FREE:
+        source = policy
+        if config.ref_model:
+            source = workers.prepare(models.load_reference(config.ref_model, config.weights, tokenizer, workers))
         for held_out in evals.values():
-            add_to_reference(reference, policy, list(held_out), workers)
+            add_to_reference(reference, source, list(held_out), workers)
         for pairs in run.look_ahead("reference"):
-            add_to_reference(reference, policy, pairs, workers)
+            add_to_reference(reference, source, pairs, workers)
+        del source
     run.start(optimizer, policy)
     drifts: list[float] = []
 
@@ -208,6 +217,7 @@ def main(config: Config) -> None:
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
                 evaluate(policy, list(held_out), config, workers, run)
+        run.save_if_best()
 
     if run.step == 0:
         evaluate_all()

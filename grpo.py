@@ -29,6 +29,11 @@ from common import Batch, Prompt, Tokens
 from console import Count, NonNegative, Positive, Whole
 from data import Tokenizer
 
+_EQUAL_GROUPS = (
+    "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too hard or too easy: "
+    "check the reward, or raise --group-size, --temperature or --max-new-tokens."
+)
+
 
 @dataclass
 class Config:
@@ -166,28 +171,36 @@ def measure(model: models.Policy, batch: Batch, config: Config, workers: paralle
 
 
 def score(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], responses: list[list[int]], config: Config
-) -> tuple[Tensor, dict[str, Any]]:
-    """Each response's score, (B,) with NaN where no reward applies, and metrics."""
-    scores, each_reward = rewards(prompts, responses)
-    ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
+    rewards: scoring.Rewards,
+    prompts: list[Prompt],
+    responses: list[list[int]],
+    config: Config,
+    run: runtime.TrainingRun,
+) -> Tensor:
+    """Each response's score, which is also logged: (B,), NaN where no reward applies."""
+    scores, each_reward = rewards(prompts, responses, run.progress)
+    ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    return scores, {"score": scores, "ended": ended, "length": [len(each) for each in responses]} | each_reward
+    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
+    return scores
 
 
-def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config) -> dict[str, float]:
-    """Take clipped steps on episodes that come group after group, with an advantage each. Gives metrics."""
+def optimize(learner: Learner, batch: Batch, advantages: Tensor, is_scored: Tensor, config: Config) -> dict[str, float]:
+    """Take clipped steps on episodes that come group after group, leaving out any without a score. Gives metrics."""
     workers, optimizer, mask = learner.workers, learner.optimizer, batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
-    is_on_policy = config.ppo_epochs * minibatches == 1  # then the update's own log-probs are the old ones
+    # If a single update sees every episode, its own log-probs are the old ones.
+    is_on_policy = config.ppo_epochs * minibatches == 1 and bool(is_scored.all())
     old_logprobs = torch.zeros(mask.shape) if is_on_policy else measure(learner.policy, batch, config, workers)
     ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
 
     history = []
     for _ in range(config.ppo_epochs):
         for picked in torch.randperm(len(groups)).tensor_split(minibatches):
-            minibatch = sorted(groups[picked].flatten().tolist())
+            minibatch = sorted(row for row in groups[picked].flatten().tolist() if is_scored[row])
+            if not minibatch:
+                continue
             optimizer.zero_grad()
             weights = token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
@@ -211,9 +224,9 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, config: Config)
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:
-        metrics["kl"] = (old_logprobs - ref_logprobs).sum(1).mean().item()
+        metrics["kl"] = (old_logprobs - ref_logprobs)[is_scored].sum(1).mean().item()
     return metrics | {
-        "entropy": -old_logprobs[mask].mean().item(),  # estimated from the samples
+        "entropy": -old_logprobs[mask & is_scored[:, None]].mean().item(),  # estimated from the samples
         "equal_groups": (advantages.view(groups.shape) == 0).all(1).float().mean().item(),
         **batch.sampler_gap(old_logprobs),
     }
@@ -225,17 +238,16 @@ def rollout(
     """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
     queries = [prompt.ids for prompt in prompts]
     responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
-    scores, metrics = score(learner, rewards, prompts, responses, config)
-    run.log(metrics)
-    return responses, scores
+    return responses, score(rewards, prompts, responses, config, run)
 
 
-def update(
-    learner: Learner, queries: list[list[int]], responses: list[list[int]], scores: Tensor, config: Config
-) -> dict[str, float]:
-    """Stages 3 and 4 in one call, on episodes from anywhere."""
+def update(learner: Learner, queries: Any, responses: Any, scores: Any, config: Config) -> dict[str, float]:
+    """Stages 3 and 4 in one call, on episodes from anywhere: ids as lists or tensors, and a score or None each."""
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
-    return optimize(learner, batch, group_advantages(scores, config), config)
+    scores = scoring.as_scores(scores, len(responses), allow_none=True)
+    if len(scores) % config.group_size or scores.isnan().all():
+        raise ValueError(f"the episodes must come in groups of {config.group_size}, and some must have a score")
+    return optimize(learner, batch, group_advantages(scores, config), scores.isfinite(), config)
 
 
 def evaluate(
@@ -258,9 +270,10 @@ def main(config: Config) -> None:
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     groups = config.batch_size // config.group_size
     batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
+    functions = scoring.Functions(config.rewards, workers)
     run = runtime.TrainingRun("grpo", config, config.run, config.weights, batches, evals, workers)
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
     learner = build(config, tokenizer, workers)
     optimizer, peaks = learner.optimizer, [group["lr"] for group in learner.optimizer.param_groups]
     run.start(optimizer, learner.policy)
@@ -270,6 +283,7 @@ def main(config: Config) -> None:
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
                 evaluate(learner, rewards, list(held_out), config, run)
+        run.save_if_best()
 
     if run.step == 0:
         evaluate_all()
@@ -286,23 +300,23 @@ def main(config: Config) -> None:
             responses = models.sample(learner.policy, workers, queries, config.max_new_tokens, config.temperature)
 
             # 2. Score.
-            scores, score_metrics = score(learner, rewards, prompts, responses, config)
+            scores = score(rewards, prompts, responses, config, run)
+            run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
-            # 3. Advantages. Every token of a response gets the response's.
-            advantages = group_advantages(scores, config)  # (B,)
+            if scores.isnan().all():
+                run.skip_update("no reward applies to any response")
+            else:
+                # 3. Advantages. Every token of a response gets the response's.
+                advantages = group_advantages(scores, config)  # (B,)
 
-            # 4. Update.
-            batch = common.collate(list(map(Tokens.join, queries, responses)))
-            metrics = optimize(learner, batch, advantages, config)
-            if metrics["equal_groups"] >= 0.9:
-                run.warn_once(
-                    "In nearly all groups every reward is equal, and such groups teach nothing. The task may be too "
-                    "hard or too easy: check the reward, or raise --group-size, --temperature or --max-new-tokens."
-                )
+                # 4. Update.
+                batch = common.collate(list(map(Tokens.join, queries, responses)))
+                metrics = optimize(learner, batch, advantages, scores.isfinite(), config)
+                if metrics["equal_groups"] >= 0.9:
+                    run.warn_once(_EQUAL_GROUPS)
+                run.log(metrics | runtime.learning_rates(optimizer))
+                run.check_gradient(metrics["grad_norm"])
 
-            run.log(score_metrics | metrics | runtime.learning_rates(optimizer))
-            run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
-            run.check_gradient(metrics["grad_norm"])
             if run.eval_due(step):
                 evaluate_all()
             run.report()

@@ -210,13 +210,18 @@ def measure(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Ten
 
 
 def score(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], responses: list[list[int]], config: Config
-) -> tuple[Tensor, dict[str, Any]]:
-    """Each response's score, (B,) with NaN where no reward applies, and metrics."""
-    scores, each_reward = rewards(prompts, responses)
-    ended = torch.tensor([response[-1] in learner.tokenizer.stop_ids for response in responses])
+    rewards: scoring.Rewards,
+    prompts: list[Prompt],
+    responses: list[list[int]],
+    config: Config,
+    run: runtime.TrainingRun,
+) -> Tensor:
+    """Each response's score, which is also logged: (B,), NaN where no reward applies."""
+    scores, each_reward = rewards(prompts, responses, run.progress)
+    ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    return scores, {"score": scores, "ended": ended, "length": [len(each) for each in responses]} | each_reward
+    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
+    return scores
 
 
 def estimate_advantages(
@@ -269,9 +274,7 @@ def rollout(
     """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
     queries = [prompt.ids for prompt in prompts]
     responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
-    scores, metrics = score(learner, rewards, prompts, responses, config)
-    run.log(metrics)
-    return responses, scores
+    return responses, score(rewards, prompts, responses, config, run)
 
 
 def update(
@@ -302,9 +305,10 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
+    functions = scoring.Functions(config.rewards, workers)
     run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers)
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
     learner = build(config, tokenizer, workers)
     optimizer, peaks = learner.optimizer, [group["lr"] for group in learner.optimizer.param_groups]
     run.start(optimizer, learner.policy, critic=learner.critic)
@@ -314,6 +318,7 @@ def main(config: Config) -> None:
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
                 evaluate(learner, rewards, list(held_out), config, run)
+        run.save_if_best()
 
     if run.step == 0:
         evaluate_all()
@@ -329,22 +334,25 @@ def main(config: Config) -> None:
             responses = models.sample(learner.policy, workers, queries, config.max_new_tokens, config.temperature)
 
             # 2. Score.
-            scores, score_metrics = score(learner, rewards, prompts, responses, config)
+            scores = score(rewards, prompts, responses, config, run)
+            run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
-            # 3. Advantages. An episode that no reward applies to teaches nothing.
-            rows = scores.isfinite().nonzero()[:, 0].tolist()
-            batch = common.collate([Tokens.join(queries[row], responses[row]) for row in rows])
-            kl_coef = run.state.get("kl_coef", config.kl_coef)
-            experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
+            if scores.isnan().all():
+                run.skip_update("no reward applies to any response")
+            else:
+                # 3. Advantages. An episode that no reward applies to teaches nothing.
+                rows = scores.isfinite().nonzero()[:, 0].tolist()
+                batch = common.collate([Tokens.join(queries[row], responses[row]) for row in rows])
+                kl_coef = run.state.get("kl_coef", config.kl_coef)
+                experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
 
-            # 4. Update.
-            metrics |= optimize(learner, experience, config)
-            if config.kl_target:
-                run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
+                # 4. Update.
+                metrics |= optimize(learner, experience, config)
+                if config.kl_target:
+                    run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
+                run.log(metrics | runtime.learning_rates(optimizer))
+                run.check_gradient(metrics["grad_norm"])
 
-            run.log(score_metrics | metrics | runtime.learning_rates(optimizer))
-            run.log_samples(rewards.samples(prompts[:2], responses[:2], scores[:2]), show=1)
-            run.check_gradient(metrics["grad_norm"])
             if run.eval_due(step):
                 evaluate_all()
             run.report()

@@ -143,6 +143,7 @@ def main(config: Config) -> None:
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
                 evaluate(model, list(held_out), config, workers, run)
+        run.save_if_best()
 
     if run.step == 0:
         evaluate_all()

@@ -83,7 +83,7 @@ def evaluate(
     tokens = sum(sum(sequence.scored) for sequence in sequences)
     loss = workers.map(lambda micro_batch: sft_loss(policy(common.collate(micro_batch)), tokens), sequences).sum()
     run.log({"loss": loss, "perplexity": loss.exp()})
-    run.log_samples(models.sample_answers(policy, workers, sequences[:3]))
+    run.log_samples(models.sample_answers(policy, workers, sequences, run.flags.num_samples, run.flags.sample_tokens))
 
 
 def main(config: Config) -> None:
@@ -106,6 +106,7 @@ def main(config: Config) -> None:
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
                 evaluate(policy, list(held_out), workers, run)
+        run.save_if_best()
 
     if run.step == 0:
         evaluate_all()

@@ -55,6 +55,7 @@ class Dataset:
         self._source = Source(
             name, split, default_split, config, self.streaming, self._layout().is_column, flags.encoding
         )
+        self.files = self._source.files
         self._reports: list[FileReport] = []
         self._said: set[int] = set()
 
@@ -256,9 +257,9 @@ class Dataset:
 
     def preview(self, folder: Path) -> None:
         """Show what the model will see, and write the first 1,000 examples to preview.jsonl."""
-        _preview.write(self, self._tokenizer, folder / "preview.jsonl")
+        path = _preview.write(self, self._tokenizer, folder, self.files)
         self._say_lengths()
-        console.say(f"wrote {folder / 'preview.jsonl'}")
+        console.say(f"wrote {path}")
 
     def _say_lengths(self) -> None:
         lengths = self._lengths()

@@ -19,6 +19,7 @@ class Mixture(Dataset):
         self.name, self.is_chat = " ".join(part.name for part in parts), any(part.is_chat for part in parts)
         self.fingerprint = str([[part.fingerprint for part in parts], weights])
         self.columns_fingerprint = str([part.columns_fingerprint for part in parts])
+        self.files = [path for part in parts for path in part.files]
         self._starts = [0, *itertools.accumulate(map(len, parts))]
 
     def __len__(self) -> int:

@@ -11,9 +11,19 @@ from common import Pair, Prompt, Tokens
 from data._tokens import Tokenizer
 
 
-def write(examples: Iterable[Any], tokenizer: Tokenizer, path: Path) -> None:
-    """Show three examples, and write the first 1,000 to `path`."""
-    decode = tokenizer.decode
+def write(examples: Iterable[Any], tokenizer: Tokenizer, folder: Path, inputs: list[Path]) -> Path:
+    """Show three examples, and write the first 1,000 to a file that is new or is our last preview, unchanged."""
+    decode, receipt = tokenizer.decode, folder / ".preview"
+    names = itertools.chain(["preview.jsonl"], (f"preview-{number}.jsonl" for number in itertools.count(2)))
+
+    def is_ours(path: Path) -> bool:
+        return (
+            receipt.exists()
+            and receipt.read_text() == str(console.checksum(path))
+            and not any(map(path.samefile, inputs))
+        )
+
+    path = next(folder / name for name in names if not (folder / name).exists() or is_ours(folder / name))
 
     def answer(tokens: Tokens) -> str:
         return decode(tokens.ids)[len(decode(tokens.prompt)) :]
@@ -32,6 +42,8 @@ def write(examples: Iterable[Any], tokenizer: Tokenizer, path: Path) -> None:
             for side in sides if index < 3 else []:
                 marked = "".join(f"⟦{text}⟧" if scored else text for text, scored in _pieces(side, tokenizer))
                 console.say(f"--- example {index + 1}, trained tokens in ⟦ ⟧\n{marked}")
+    receipt.write_text(str(console.checksum(path)))
+    return path
 
 
 def _pieces(tokens: Tokens, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:

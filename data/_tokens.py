@@ -15,6 +15,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import packaging.version
 import tokenizers
 import transformers
 
@@ -26,6 +27,7 @@ from data._dialect import Dialect, is_tag
 from data._layouts import Row
 from data._values import Chat, Unusable
 
+_OLDEST_TRANSFORMERS = (5, 25, 1)  # older ones ignore a KV cache that is passed as `cache`
 _MAX_PREFIX_CHARS = 200_000  # of a row's prefixes in all; above it, offsets place the boundaries
 
 
@@ -268,6 +270,9 @@ def base_model(name: str) -> str | None:
 
 
 def load(name: str, flag: str = "--model", template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    if packaging.version.Version(transformers.__version__).release < _OLDEST_TRANSFORMERS:
+        oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
+        raise UserError(f"transformers {transformers.__version__} would sample wrongly. Install {oldest} or later.")
     transformers.logging.set_verbosity_error()  # we report missing weights and long rows ourselves
     transformers.logging.disable_progress_bar()
     hf, config, stops = _load(name, flag, trust_remote_code)

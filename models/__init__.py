@@ -9,7 +9,15 @@ Each gives what stock transformers gives for one sequence at a time, without dro
 model inside. Inputs and results live on the CPU: they are a few numbers a token, and the scripts need no devices.
 """
 
-from models._build import frozen_copy, load_critic, load_policy, load_reward_model, load_scorer, load_tokenizer
+from models._build import (
+    frozen_copy,
+    load_critic,
+    load_policy,
+    load_reference,
+    load_reward_model,
+    load_scorer,
+    load_tokenizer,
+)
 from models._flags import Flags
 from models._loading import merged
 from models._networks import Model, Policy, Scorer
@@ -25,6 +33,7 @@ __all__ = [
     "frozen_copy",
     "load_critic",
     "load_policy",
+    "load_reference",
     "load_reward_model",
     "load_scorer",
     "load_tokenizer",

@@ -30,12 +30,31 @@ def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
     return Scorer(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
 
 
+def load_reference(
+    name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model"
+) -> Policy:
+    """A frozen policy that reads another's ids. `flag` is for messages."""
+    _tokenizer_like(tokenizer, name, flag, flags)
+    hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True)
+    return Policy(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
+
+
+def has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+    """One may have more tokens at its end."""
+    ours, theirs = one.hf.get_vocab().items(), other.hf.get_vocab().items()
+    return ours <= theirs or theirs <= ours
+
+
+def _tokenizer_like(tokenizer: Tokenizer, name: str, flag: str, flags: Flags) -> Tokenizer:
+    own = data.load_tokenizer(name, flag, trust_remote_code=flags.trust_remote_code)
+    if not has_same_vocabulary(own, tokenizer):
+        raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
+    return own
+
+
 def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
     """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
-    own = data.load_tokenizer(name, "--value-model", trust_remote_code=flags.trust_remote_code)
-    ours, theirs = tokenizer.hf.get_vocab(), own.hf.get_vocab()
-    if not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
-        raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
+    own = _tokenizer_like(tokenizer, name, "--value-model", flags)
     hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, max(own, tokenizer, key=lambda t: len(t.hf)), workers)
     critic = Scorer(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
     if not critic.is_decoder:

@@ -73,6 +73,8 @@ def load(
     if frozen and missing:
         raise UserError(f"{flag} {name} has an untrained head ({min(missing)} is missing). Train it with reward.py.")
 
+    if workers.is_main:
+        workers.inputs[flag] = str([_fingerprint(each) for each in (base, name) if each])
     if frozen:
         model.requires_grad_(False)
     model.awaits_sharding = workers.flags.fsdp
@@ -83,6 +85,14 @@ def load(
     if flags.gradient_checkpointing and not frozen:
         model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     return model.train(flags.gradient_checkpointing and not frozen)  # checkpointing only acts in training mode
+
+
+def _fingerprint(name: str) -> list[int]:
+    """Of the weights' files, which have just been read and so are at hand."""
+    config = "adapter_config.json" if data.base_model(name) else "config.json"
+    folder = Path(transformers.utils.cached_file(name, config)).parent
+    files = sorted(folder.glob("*model*.safetensors")) or sorted(folder.glob("*model*.bin"))
+    return [console.checksum(path) for path in files]
 
 
 def _from_pretrained(

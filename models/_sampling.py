@@ -41,10 +41,16 @@ def _uniforms(count: int, length: int, workers: Workers) -> Tensor:
     return torch.rand(count, length, generator=own)
 
 
-def sample_answers(policy: Any, workers: Workers, sequences: list[Tokens]) -> list[dict[str, str]]:
-    """Short answers to the prompts of some sequences, as text for the log."""
+def sample_answers(
+    policy: Any, workers: Workers, sequences: list[Tokens], count: int | None = None, max_new_tokens: int = 48
+) -> list[dict[str, str]]:
+    """Short answers to the sequences' prompts, or to the first `count` that differ, as text for the log."""
     tokenizer, prompts = workers.unwrap(policy).tokenizer, [sequence.prompt for sequence in sequences]
-    room = min(48, tokenizer.max_length - max(map(len, prompts)))
+    if count is not None:
+        prompts = [list(prompt) for prompt in dict.fromkeys(map(tuple, prompts))][:count]
+    if not prompts:
+        return []
+    room = min(max_new_tokens, tokenizer.max_length - max(map(len, prompts)))
     answers = sample(policy, workers, prompts, room, temperature=0.7)
     return [
         {"prompt": tokenizer.decode(prompt), "completion": tokenizer.decode(answer)}

@@ -58,6 +58,7 @@ class Workers(ImplicitSplit):
         self.compute_dtype = _DTYPES[auto if flags.precision == "auto" else flags.precision]
         self.scaler = torch.amp.GradScaler(self.device.type, 2.0**10, enabled=self.compute_dtype == torch.float16)
         self._budget = flags.micro_batch_tokens or 1024
+        self.inputs: dict[str, str] = {}  # a fingerprint of each model and reward file that has been loaded
         self.planned_tokens = 0  # of the whole run, if it is known
         # Otherwise a model's fast paths are tried in `prepare`, where it is placed.
         self.stays_as_loaded = on_cpu and not (flags.fsdp or flags.plain_kernels or flags.torch_compile == "on")

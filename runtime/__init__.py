@@ -18,8 +18,10 @@ docs/modify.md explains every call, and docs/runs.md what is promised.
 """
 
 from runtime._batches import Batches
-from runtime._folder import Flags, with_earlier_defaults
+from runtime._flags import Flags
+from runtime._log import read_metrics
 from runtime._optimizers import OnShards, Optimizers, learning_rates
+from runtime._record import with_earlier_defaults
 from runtime._released import Run
 from runtime._run import TrainingRun
 
@@ -31,5 +33,6 @@ __all__ = [
     "Run",
     "TrainingRun",
     "learning_rates",
+    "read_metrics",
     "with_earlier_defaults",
 ]

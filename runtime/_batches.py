@@ -1,7 +1,9 @@
 """Which rows each step gets. That follows from the seed alone, so no checkpoint has to hold it."""
 
+import functools
 import itertools
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +36,10 @@ class Batches:
         for batch in itertools.islice(batches, step, self.total_steps):
             yield [self._example(row) for row in batch]
 
+    def fingerprint(self, steps: int) -> int:
+        """Of the first batches. A stream is the same on resume if these are, whatever comes later."""
+        return functools.reduce(fingerprint, itertools.islice(self.after(0), steps), 0)
+
     def spare_rows(self, taken: int) -> Iterator[Any]:
         """The same rows without end in another order, less those already taken."""
         rows = (row for number in itertools.count() for row in self.train.epoch(self.seed, number, 1))
@@ -41,6 +47,10 @@ class Batches:
 
     def _example(self, row: Any) -> Any:
         return row if self.train.streaming else self.train[row]
+
+
+def fingerprint(before: int, batch: list[Any]) -> int:
+    return zlib.crc32(ascii(batch).encode(), before)
 
 
 def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:

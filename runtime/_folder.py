@@ -1,125 +1,18 @@
-"""The run folder: claiming it, describing the run in run.json, and checking that --resume continues the same run."""
+"""The run folder: claiming it without overwriting anybody's files, and finding what there is to go on from."""
 
-from __future__ import annotations
-
-import dataclasses
-import datetime
-import enum
-import hashlib
-import importlib.metadata
-import json
-import uuid
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
 
 import console
-import data
-from console import Count, UserError, Whole
-from runtime import _log, _saving
-from runtime._batches import Batches
+from console import UserError
+from runtime import _log, _record, _saving
 
-_Config = TypeVar("_Config")
-_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
-# Flags that may differ on --resume. The data is compared by content, and the length as a number of steps.
-_FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
-_FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
-_FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
-_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding"}
-_FIRST_DEFAULTS = {"kl_coef": 0.05}  # for a run.json that has no "at_default"
-_ADVICE = "Repeat the first command, or choose another --output-dir."
-
-
-@dataclass
-class Flags:
-    """The run folder, and where results go."""
-
-    output_dir: str | None = None
-    """The run folder; runs/SCRIPT-TIMESTAMP by default."""
-    eval_every: Whole = 100
-    """Steps between evaluations. There is always one at the start and one at the end."""
-    save_every: Whole = 500
-    """Steps between checkpoints, with one more at the end. 0 saves one only when the run is stopped."""
-    keep_checkpoints: Count = 2
-    """How many checkpoints stay."""
-    resume: bool = False
-    """Go on from the last checkpoint in --output-dir, or start afresh if there is none."""
-    dry_run: bool = False
-    """Read and tokenize, show what the model would see, and load no weights."""
-    track: bool = False
-    """Send the flags, metrics and samples to wandb."""
-    push_to_hub: str | None = None
-    """Upload the final model to this Hub repository."""
-    hub_public: bool = False
-    """Create that repository as public."""
-
-
-def _plain(value: Any) -> Any:
-    """A flag as run.json gives it back, so that a tuple or a Path equals itself after a resume."""
-
-    def spell(other: Any) -> Any:
-        if isinstance(other, set | frozenset):
-            return sorted(other)
-        return other.name if isinstance(other, enum.Enum) else str(other)
-
-    return json.loads(json.dumps(value, default=spell))
-
-
-def _at_default(config: Any) -> list[str]:
-    return [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
-
-
-def _earlier_record(folder: Path) -> dict[str, Any] | None:
-    """The run.json of a run that has something to go on from."""
-    checkpoints = _saving.checkpoints(folder)
-    if (folder / "run.json").exists():
-        record = _saving.read_json(folder / "run.json")
-        return record if checkpoints or record["finished"] else None
-    return _saving.read_json(checkpoints[-1] / "state.json")["run"] if checkpoints else None
-
-
-def _were_at_default(earlier: dict[str, Any]) -> list[str]:
-    unlisted = [name for name, value in _FIRST_DEFAULTS.items() if earlier["flags"].get(name) == value]
-    return earlier.get("at_default", unlisted)
-
-
-def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
-    """The config of a resumed run as it started, even if a default has changed since. Otherwise `config` itself."""
-    folder = Path(flags.output_dir or "").expanduser()
-    if not (flags.resume and flags.output_dir and (earlier := _earlier_record(folder))):
-        return config
-    kept: dict[str, Any] = {}
-    for name in sorted({*_were_at_default(earlier)} & {*_at_default(config)} - _FREE_FLAGS):
-        if (value := earlier["flags"][name]) != _plain(now := getattr(config, name)):
-            console.say(f"--resume: {console.flag_name(name)} stays {value}, the default when this run started.")
-            kept[name] = type(now)(value) if isinstance(now, tuple | Path) and value is not None else value
-    # Where run.json does not hold the day, it was written on it.
-    written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
-    for name, part in vars(config).items():
-        if isinstance(part, data.Flags) and not part.template_date and (day := earlier.get("template_date", written)):
-            kept[name] = dataclasses.replace(part, template_date=day)
-    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
-
-
-def describe(algorithm: str, script: Path | None, config: Any, batches: Batches) -> dict[str, Any]:
-    """What run.json holds."""
-    return {
-        "script": script.stem if script else algorithm,
-        "algorithm": algorithm,
-        "source": hashlib.sha256(script.read_bytes()).hexdigest() if script else None,
-        "id": uuid.uuid4().hex[:12],
-        "flags": _plain(console.flags(config)),
-        "at_default": _at_default(config),
-        "data": batches.train.fingerprint,
-        "data_columns": batches.train.columns_fingerprint,
-        "template_date": batches.train.date and batches.train.date.isoformat(),
-        "total_steps": batches.total_steps,
-        "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        "model_files": [],
-        "finished": False,
-    }
+_WRITTEN = ("README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES)
+_WRITTEN += ("chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 class Folder:
@@ -127,7 +20,10 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         try:
+            str(path.resolve()).encode()
             path.mkdir(parents=True, exist_ok=True)
+        except UnicodeError:
+            raise UserError(f"--output-dir {path}: models cannot be saved under a path that is not UTF-8.") from None
         except OSError as error:
             raise UserError(f"--output-dir {path}: cannot make that folder ({error.strerror}).") from None
         self.path, self.is_done = path, False
@@ -136,68 +32,73 @@ class Folder:
         self.record: dict[str, Any] = {}
         self._lock = filelock.FileLock(path.resolve() / ".lock", timeout=0, is_singleton=True)
 
-    def claim(self, record: dict[str, Any], resume: bool, dataset: str, locks: bool) -> None:
+    def lock(self) -> None:
         try:
-            if locks:
-                self._lock.acquire()
+            self._lock.acquire()
         except filelock.Timeout:
             raise UserError(
                 f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
             ) from None
-        self.record = record
-        try:
-            self._read(resume, dataset)
-        except UserError:
-            self.release()
-            raise
+        except OSError as error:
+            raise UserError(f"--output-dir {self.path}: cannot write there ({error.strerror}).") from None
 
     def release(self) -> None:
         self._lock.release(force=True)
 
-    def _read(self, resume: bool, dataset: str) -> None:
-        folder, has_record = self.path, (self.path / "run.json").exists()
-        checkpoints, has_model = _saving.checkpoints(folder), _saving.holds_model(folder)
+    def claim(self, record: dict[str, Any], resume: bool, dataset: str, streams_alike: Callable[[Any], bool]) -> None:
+        """On the main process, which tells the others what it found."""
+        folder, self.record = self.path, record
+        before, checkpoints = _record.read_record(folder), _saving.checkpoints(folder)
+        if (folder / ".best").exists() and not (folder / "best").exists():  # killed between two renames
+            (folder / ".best").rename(folder / "best")
+        has_model = _saving.holds_model(folder) or bool(before and (folder / "best").exists())
         if (checkpoints or has_model) and not resume:
             raise UserError(
                 f"{folder} already holds a model or a checkpoint. Add --resume, or choose another --output-dir."
             )
-        has_files = has_model or any((folder / name).exists() for name in ("README.md", *_log.FILES))
-        if has_files and not (has_record or checkpoints):
-            raise UserError(f"{folder} holds files that a run would overwrite. Choose another --output-dir.")
-        if checkpoints:
-            self.checkpoint, self.saved = checkpoints[-1], _saving.read_json(checkpoints[-1] / "state.json")
-        if before := _saving.read_json(folder / "run.json") if has_record and resume else self.saved.get("run"):
-            self.record |= {"id": before["id"], "model_files": before["model_files"]}
-        if resume and (earlier := _earlier_record(folder)):
-            self._check_same_run(earlier, dataset)
-            self._check_length(earlier)
-            self.record["at_default"] = sorted({*self.record["at_default"], *_were_at_default(earlier)})
+        if not before and (
+            theirs := [name for name in _WRITTEN if (folder / name).exists()] or ["a model"] * has_model
+        ):
+            raise UserError(f"{folder} holds {theirs[0]}, which a run would overwrite. Choose another --output-dir.")
+        if before and resume:
+            record |= {key: before[key] for key in ("id", "model_files", "card") if key in before}
+        if not resume or not (earlier := _record.earlier_record(folder)):
+            return
+        damaged = self._find_sound_checkpoint(checkpoints)
+        if earlier["data"] != record["data"] and streams_alike(self.saved):
+            earlier["data"] = record["data"]
+        _record.check_same_run(earlier, record, folder, dataset)
+        record["inputs"] = earlier.get("inputs", {})
+        self._check_end(earlier, bool(damaged))
+        for path in [] if self.is_done else damaged:
+            aside = next(each for n in itertools.count(1) if not (each := folder / f"damaged-{n}-{path.name}").exists())
+            console.warn(f"{path} is damaged, so the run goes on from {self.checkpoint}. It is now {aside}.")
+            path.rename(aside)
 
-    def _check_same_run(self, earlier: dict[str, Any], dataset: str) -> None:
-        record = self.record
-        if earlier.get("algorithm", earlier["script"]) != record["algorithm"]:
-            raise UserError(f"--resume: {self.path} was written by {earlier['script']}.py. {_ADVICE}")
-        for name, value in record["flags"].items():
-            before = earlier["flags"].get(name, value)
-            if name not in _FREE_FLAGS and before != value and repr(before) != repr(value):  # NaN is not itself
-                raise UserError(f"--resume: {console.flag_name(name)} was {before} and is now {value}. {_ADVICE}")
-        if earlier["data"] != record["data"]:
-            raise UserError(f"--resume: the data in --dataset {dataset}, or its tokens, changed. {_ADVICE}")
-        if earlier.get("data_columns", record["data_columns"]) != record["data_columns"]:
-            console.warn(f"--resume: other columns of {dataset} changed. That matters if the script reads them.")
-        if earlier.get("source", record["source"]) != record["source"]:
-            console.warn(
-                f"--resume: {record['script']}.py has changed since this run last ran, and the rest follows the new "
-                f"code. {self.path / 'source'} keeps each version."
-            )
+    def _find_sound_checkpoint(self, checkpoints: list[Path]) -> list[Path]:
+        """Gives the newer ones, which are damaged."""
+        damaged = []
+        for path in reversed(checkpoints):
+            if saved := _saving.state_if_sound(path):
+                self.checkpoint, self.saved = path, saved
+                break
+            damaged.append(path)
+        return damaged
 
-    def _check_length(self, earlier: dict[str, Any]) -> None:
+    def _check_end(self, earlier: dict[str, Any], has_damage: bool) -> None:
         before, now = earlier["total_steps"], self.record["total_steps"]
-        if now < before:
-            raise UserError(f"--resume: --max-steps or --epochs gave {before} steps and now gives {now}. {_ADVICE}")
+        lost = [name for name in earlier["model_files"] if name != "README.md" and not (self.path / name).exists()]
         same_form = earlier["flags"]["merge_lora"] == self.record["flags"]["merge_lora"]
-        self.is_done = earlier["finished"] and now == before and same_form
-        if earlier["finished"] and not self.is_done and self.saved.get("step") != before:
+        self.is_done = earlier["finished"] and now == before and same_form and not lost
+        if self.is_done:
+            return
+        if has_damage and not self.checkpoint:
+            raise UserError(f"--resume: every checkpoint in {self.path} is damaged. Move them away to start afresh.")
+        if earlier["finished"] and lost:
+            if not self.checkpoint:
+                raise UserError(f"--resume: {self.path / lost[0]} is gone, and no checkpoint is left. Start a new run.")
+            console.warn(f"{self.path / lost[0]} is gone, so the model is made again from {self.checkpoint}.")
+        elif earlier["finished"] and self.saved.get("step") != before and not has_damage:
             raise UserError(f"--resume: {self.path} ended without a checkpoint. Start a new run with it as --model.")
         if now > before:
             console.say(

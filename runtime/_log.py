@@ -27,8 +27,14 @@ class Log:
         """Go on from the sizes that a checkpoint noted, and so forget what was logged after it."""
         self._tracker = tracker
         for name in FILES if self._writes else ():
-            with _saving.explained(self._folder), (self._folder / name).open("ab") as file:
-                file.truncate(min(sizes.get(name, 0), file.tell()))
+            with _saving.explained(self._folder), (self._folder / name).open("a+b") as file:
+                file.seek(0)
+                kept = file.read(sizes.get(name, 0))
+                lines = [line for line in kept.splitlines(keepends=True) if line.endswith(b"\n") and _parsed(line)]
+                if (size := sum(map(len, lines))) < sizes.get(name, 0):
+                    console.warn(f"{self._folder / name} was cut or damaged, so it lacks some earlier steps.")
+                file.truncate(size if size == len(kept) else 0)
+                file.writelines([] if size == len(kept) else lines)
 
     def add(self, metrics: dict[str, Any]) -> None:
         for name, value in metrics.items():
@@ -54,7 +60,7 @@ class Log:
         if self._writes and (self._values or self._samples):
             for name, rows in zip(FILES, ([line] if self._values else [], self._samples), strict=True):
                 with _saving.explained(self._folder), (self._folder / name).open("a", encoding="utf-8") as file:
-                    file.writelines(json.dumps(row) + "\n" for row in rows)
+                    file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
             if self._tracker:
                 self._tracker.log(line, self._samples)
         self.discard()
@@ -64,13 +70,26 @@ class Log:
         self._samples: list[dict[str, Any]] = []
 
     def synced_sizes(self) -> dict[str, int]:
-        for name in FILES:
-            _saving.sync(self._folder / name)
-        return {name: (self._folder / name).stat().st_size for name in FILES}
+        paths = [path for name in FILES if self._writes for path in self._folder.glob(name)]
+        for path in paths:
+            _saving.sync(path)
+        return {path.name: path.stat().st_size for path in paths}
 
     def close(self) -> None:
         if self._tracker:
             self._tracker.finish()
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The lines that are whole."""
+    return [line for path in folder.glob(FILES[0]) for line in map(_parsed, path.read_bytes().splitlines()) if line]
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
 
 
 def _brief(key: str, value: Any) -> str:

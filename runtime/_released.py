@@ -15,7 +15,7 @@ from data import Dataset
 from parallel import Workers
 from runtime import _state
 from runtime._batches import Batches
-from runtime._folder import with_earlier_defaults
+from runtime._record import with_earlier_defaults
 from runtime._run import TrainingRun
 
 
@@ -55,6 +55,7 @@ class Run(TrainingRun):
                 self.seed(0)
                 with self.evaluating(name):
                     yield list(held_out)
+            self.save_if_best()
 
 
 def training_tensors(trained: dict[str, Tensor], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import itertools
 import math
-import os
 import signal
 import sys
 import threading
@@ -25,12 +24,10 @@ import data
 import models
 from console import StepError, UserError
 from parallel import Workers
-from runtime import _folder, _saving, _sharing, _state
-from runtime._batches import Batches
-from runtime._folder import Flags
-from runtime._log import Log
-
-_MAX_SKIPPED_STEPS = 20
+from runtime import _batches, _flags, _health, _log, _record, _saving, _sharing, _state
+from runtime._flags import Flags
+from runtime._folder import Folder
+from runtime._outputs import Outputs
 
 
 class TrainingRun:
@@ -46,67 +43,84 @@ class TrainingRun:
         config: Any,
         flags: Flags,
         model_flags: models.Flags,
-        batches: Batches,
+        batches: _batches.Batches,
         evals: dict[str, data.Dataset],
         workers: Workers,
     ) -> None:
-        self._flags, self._model_flags, self._batches, self._workers = flags, model_flags, batches, workers
-        self._evals = evals
-        _check_flags(flags, model_flags)
-        script = _calling_script()
+        self.flags, self._model_flags, self._batches, self._workers = flags, model_flags, batches, workers
+        self._evals, script = evals, _calling_script()
+        _flags.check(flags, model_flags, bool(evals))
         default = workers.gather(f"runs/{script.stem if script else algorithm}-{time.strftime('%Y%m%d-%H%M%S')}")[0]
-        self._folder = _folder.Folder(Path(flags.output_dir or default).expanduser())
+        self._folder = Folder(Path(flags.output_dir or default).expanduser())
         self.folder = self._folder.path
         if flags.dry_run:
             if workers.is_main:
                 batches.train.preview(self.folder)
             sys.exit(0)
-
-        self.total_steps = batches.total_steps
-        self._source = script.read_bytes() if script else None
-        record = workers.gather(_folder.describe(algorithm, script, config, batches))[0]
-        self._folder.claim(record, flags.resume, batches.train.name, locks=workers.is_main)
-        workers.gather(None)  # all have read the folder before one writes to it
-        if self._folder.is_done:
-            console.say(f"{self.folder} is already finished.")
-            self._folder.release()
-            self._push()
-            sys.exit(0)
+        self.total_steps, self._source = batches.total_steps, script.read_bytes() if script else None
+        self._claim(_record.describe(algorithm, script, config, batches))
 
         saved = self._folder.saved
-        workers.planned_tokens = (self.total_steps - saved.get("step", 0)) * batches.size * batches.train.mean_length
         self.step: int = saved.get("step", 0)
         self.state: dict[str, Any] = {}
         if self._folder.checkpoint:
             with _state.reading(self._folder.checkpoint / "state.safetensors") as file:
                 self.state = _state.unpack(saved["state"], lambda entry: file.get_tensor(entry["__tensor__"]).clone())
-        self._seconds, self._drawn, self._saved_step = saved.get("seconds", 0.0), saved.get("drawn", 0), self.step
-        self._spare_rows = batches.spare_rows(self._drawn)
-        self._skipped = self._stop_signal = 0
+        self._seconds, self._saved_step = saved.get("seconds", 0.0), self.step
+        self._drawn, self._streamed = saved.get("drawn", 0), saved.get("streamed", None if saved else 0)
+        self._spare_rows, self._skips = batches.spare_rows(self._drawn), _health.Skips(**saved.get("skips", {}))
+        self._stop_signal, self._is_pruned = 0, not saved
         self._clock: float | None = None
-        self._before_step: tuple[dict[str, Any], int] | None = None  # until the step's first update
-        self._log, self._bar = Log(self.folder, workers.is_main), None
+        self._before_step: tuple[Any, ...] | None = None  # until the step's first update
+        self._log, self._bar = _log.Log(self.folder, workers.is_main), None
         self._warnings: set[str] = set()
+        workers.planned_tokens = (self.total_steps - self.step) * batches.size * batches.train.mean_length
+
+    def _claim(self, record: dict[str, Any]) -> None:
+        def streams_alike(saved: dict[str, Any]) -> bool:
+            is_known = self._batches.train.streaming and saved.get("streamed") is not None
+            return is_known and self._batches.fingerprint(saved["step"]) == saved["streamed"]
+
+        folder, refusal = self._folder, None
+        try:
+            if self._workers.is_main:
+                folder.lock()
+                folder.claim(record, self.flags.resume, self._batches.train.name, streams_alike)
+        except UserError as error:
+            refusal = str(error)
+        found = self._workers.gather((refusal, folder.record, folder.checkpoint, folder.saved, folder.is_done))[0]
+        refusal, folder.record, folder.checkpoint, folder.saved, folder.is_done = found
+        if refusal or folder.is_done:
+            folder.release()
+        if refusal:
+            raise UserError(refusal)
+        if folder.is_done:
+            console.say(f"{self.folder} is already finished.")
+            self._push()
+            sys.exit(0)
 
     def start(self, optimizer: Any, model: Any, **others: Any) -> None:
         """Say what checkpoints hold, and load the last one into it. `model` is what the run saves in the end.
 
         Others are modules, trained or frozen, tensors, and anything with a `state_dict`.
         """
-        self._model = self._workers.unwrap(model)
+        folder, workers = self._folder, self._workers
         self._kept = _state.Kept({"optimizer": optimizer, "model": model, **others})
-        folder, is_main = self._folder, self._workers.is_main
+        self._outputs = Outputs(folder, workers.unwrap(model), self._model_flags, workers)
+        _record.check_same_inputs(folder.record.get("inputs", {}), inputs := workers.gather(workers.inputs)[0])
         if folder.checkpoint:
             self._kept.restore(folder.checkpoint / "state.safetensors", folder.saved.get("kept"))
             if folder.saved["scaler"]:
-                self._workers.scaler.load_state_dict(folder.saved["scaler"])
+                workers.scaler.load_state_dict(folder.saved["scaler"])
             console.say(f"resuming after step {self.step}")
-        if is_main:
-            folder.write_record()
+        self._best = workers.gather(_saving.json_if_ours(self.folder / "best" / "best.json"))[0]
+        if workers.is_main:
+            self._outputs.rehearse()
+            folder.write_record(inputs=inputs)
             if self._source is not None:
                 folder.keep_source(folder.record["script"], self._source)
         tracker = _sharing.Tracker(
-            self._flags.track and is_main, self.folder, folder.record["id"], folder.record["flags"]
+            self.flags.track and workers.is_main, self.folder, folder.record["id"], folder.record["flags"]
         )
         self._log.open(folder.saved.get("log_sizes", {}), tracker)
 
@@ -114,16 +128,21 @@ class TrainingRun:
 
     def batches(self) -> Iterator[tuple[int, list[Any]]]:
         """Each remaining step's number, counted from 1, and its rows."""
-        with console.progress(
-            self._folder.record["script"], initial=self.step, total=self.total_steps, unit="step"
-        ) as bar:
+        name = console.escape(self._folder.record["script"])
+        with console.progress(name, initial=self.step, total=self.total_steps, unit="step") as bar:
             self._bar = bar
-            for rows in self._batches.after(self.step):
-                self.report()  # if a `continue` passed it by
-                self.step += 1
-                self._before_step, self._clock = (dict(self.state), self._drawn), time.perf_counter()
-                yield self.step, rows
-                bar.update()
+            try:
+                for rows in self._batches.after(self.step):
+                    self.report()  # if a `continue` passed it by
+                    self._before_step = (self.step, dict(self.state), self._drawn, self._streamed)
+                    self.step, self._clock = self.step + 1, time.perf_counter()
+                    if self._batches.train.streaming and self._streamed is not None:
+                        self._streamed = _batches.fingerprint(self._streamed, rows)
+                    yield self.step, rows
+                    self._before_step = None
+                    bar.update()
+            except UserError as error:  # a stream has come to a broken row
+                raise StepError(str(error)) from None
 
     def look_ahead(self, description: str) -> Iterator[list[Any]]:
         """The rows that `batches` will give, for a pass before training. It counts as training time."""
@@ -141,16 +160,37 @@ class TrainingRun:
         """Make all randomness from here on follow from --seed and `step`, alike on every process."""
         transformers.set_seed(int(np.random.SeedSequence([self._batches.seed, step]).generate_state(1)[0]))
 
+    @property
+    def progress(self) -> dict[str, Any]:
+        """For reward functions, under the names of transformers' TrainerState."""
+        done, train = self.step - bool(self._before_step), self._batches.train
+        epoch = None if train.streaming else done * self._batches.size / len(train)
+        return {"global_step": done, "max_steps": self.total_steps, "epoch": epoch}
+
     def check_gradient(self, grad_norm: float) -> None:
-        """Warn of a step whose gradient was not finite, and end a run that has no others."""
-        self._skipped = 0 if math.isfinite(grad_norm) else self._skipped + 1
-        if self._skipped:
+        """Warn of a step whose gradient was not finite, and end a run that has diverged."""
+        self._skips.count(math.isfinite(grad_norm))
+        if self._skips.in_a_row:
             console.warn(f"step {self.step}: a gradient was not finite, so its update was skipped.")
-        if self._skipped >= min(_MAX_SKIPPED_STEPS, self.total_steps):
+            self._fail_if_hopeless(is_over=False)
+        else:
+            self._prune()
+
+    def skip_update(self, reason: str) -> None:
+        self._skips.unrewarded, self._before_step = self._skips.unrewarded + 1, None
+        console.warn(f"step {self.step}: {reason}, so its update was skipped.")
+
+    def _fail_if_hopeless(self, is_over: bool) -> None:
+        if verdict := self._skips.verdict(self.step, is_over):
             self.report()
-            raise UserError(
-                f"{self._skipped} steps in a row had no finite gradient. Check --precision and --learning-rate."
-            )
+            self._log.close()
+            # The weights after the last update gave no finite gradient, so only earlier ones are known to be sound.
+            sound = [
+                path
+                for path in _saving.checkpoints(self.folder)
+                if int(path.name.split("-")[1]) < self.step - self._skips.in_a_row
+            ]
+            raise UserError(verdict + (f" The last sound checkpoint is {sound[-1]}." if sound else ""))
 
     def _stop_clock(self) -> None:
         if self._clock is not None:
@@ -180,7 +220,7 @@ class TrainingRun:
         self._log.write(self.step, self._seconds)
 
     def eval_due(self, step: int) -> bool:
-        return step == self.total_steps or bool(self._flags.eval_every and step % self._flags.eval_every == 0)
+        return step == self.total_steps or bool(self.flags.eval_every and step % self.flags.eval_every == 0)
 
     @contextlib.contextmanager
     def evaluating(self, name: str) -> Iterator[None]:
@@ -213,16 +253,18 @@ class TrainingRun:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def _request_stop(self, number: int, frame: object) -> None:
-        self._stop_signal = number
+    def _request_stop(self, number: int, frame: object) -> bool:
+        """Was it asked before? A reward function that hangs is only broken off then."""
+        was_asked, self._stop_signal = bool(self._stop_signal), number
+        return was_asked
 
     def _notice_update(self, optimizer: torch.optim.Optimizer, *unused: Any) -> None:
-        self._before_step = None
         if optimizer not in self._kept.optimizers.values() and self._kept.is_changed_by(optimizer):
             self.warn_once(
                 f"checkpoints do not hold this script's {type(optimizer).__name__}, so --resume would start it afresh. "
                 "Join the optimizers with runtime.Optimizers(one, other)."
             )
+        self._before_step = None
 
     def stop_requested(self) -> bool:
         """Has any process had a Ctrl-C or a SIGTERM?"""
@@ -239,76 +281,67 @@ class TrainingRun:
     # Saving
 
     def save_due(self, step: int) -> bool:
-        return bool(self._flags.save_every) and (step % self._flags.save_every == 0 or step == self.total_steps)
+        """Not while the run diverges: those weights are not worth the room."""
+        is_time = self.flags.save_every and (step % self.flags.save_every == 0 or step == self.total_steps)
+        return bool(is_time) and self._skips.in_a_row < 2
 
     def save(self) -> None:
-        """Write checkpoint-STEP, unless this step has one."""
+        """Write checkpoint-STEP, unless this step has one. Older ones go once its weights give a finite gradient."""
         self.report()
         if self.step == self._saved_step:
             return
         tensors: dict[str, torch.Tensor] = {}
-        state = {"step": self.step, "seconds": self._seconds, "drawn": self._drawn, "run": self._folder.record}
+        state = {"step": self.step, "seconds": self._seconds, "drawn": self._drawn, "streamed": self._streamed}
+        state |= {"run": self._folder.record, "skips": vars(self._skips), "log_sizes": self._log.synced_sizes()}
         state |= {"kept": self._kept.pack(tensors), "state": _state.pack(self.state, "run.state", tensors)}
-        weights, tensors = self._whole_weights(), self._whole(tensors)
-        if self._workers.is_main:
-            with _saving.staging(self.folder) as stage:
-                _saving.write_model(self._model, weights, stage)
-                _saving.write_tensors(tensors, stage / "state.safetensors")
-                state |= {"log_sizes": self._log.synced_sizes(), "scaler": self._workers.scaler.state_dict()}
-                _saving.write_json(stage / "state.json", state)
-                _saving.publish_checkpoint(stage, self.step, self._flags.keep_checkpoints)
-                _sharing.draw_curves(self.folder)
-        self._saved_step = self.step
-        self._workers.gather(None)  # nobody exits, and so has the launcher kill the rest, before it is written
+        state["scaler"] = self._workers.scaler.state_dict()
+        self._outputs.checkpoint(state, tensors, self.flags.keep_checkpoints + 1 + bool(self._skips.in_a_row))
+        self._saved_step, self._is_pruned = self.step, False
+
+    def _prune(self) -> None:
+        if self._workers.is_main and not self._is_pruned:
+            with _saving.explained(self.folder):
+                _saving.prune(self.folder, self.flags.keep_checkpoints)
+        self._is_pruned = True
 
     def save_progress(self) -> None:
         """Checkpoint the last whole step, because the current one cannot go on."""
         if self._before_step:
             self._log.discard()
-            (self.state, self._drawn), self._before_step = self._before_step, None
-            self.step -= 1
+            (self.step, self.state, self._drawn, self._streamed), self._before_step = self._before_step, None
         if self.step:
             self.save()
             checkpoint = self.folder / f"checkpoint-{self.step}"
             console.say(f"The training so far is in {checkpoint}. --resume goes on from it.")
 
+    def save_if_best(self) -> None:
+        """After an evaluation, with --keep-best: write the model to best/ if none before it did as well."""
+        if metric := self.flags.keep_best:
+            line = self._workers.gather(self._log.pending())[0]
+            if best := _health.new_best(metric, line, self.step, self._best):
+                self._stop_clock()
+                self._outputs.best(best)
+                self._best = best
+
     def finish(self) -> None:
         """Save the model with its tokenizer and card in the run folder, and upload it if asked."""
         self.report()
-        weights, record, flags = self._whole_weights(), self._folder.record, self._model_flags
+        self._fail_if_hopeless(is_over=True)
+        self._prune()
+        self._outputs.final(self._batches.train.name)
         if self._workers.is_main:
-            with _saving.staging(self.folder) as stage:
-                _saving.write_model(self._model, weights, stage)
-                try:
-                    if flags.merge_lora:
-                        _saving.merge_adapter(self._model, stage, flags.trust_remote_code)
-                except UserError as error:
-                    console.warn(f"{error} The adapter is saved instead.")
-                base, is_adapter = data.base_model(flags.model) or flags.model, (stage / "adapter_config.json").exists()
-                tag = "reward-model" if isinstance(self._model, models.Scorer) else record["algorithm"]
-                _sharing.write_card(
-                    stage, record["script"], record["flags"], self._batches.train.name, base, is_adapter, tag
-                )
-                files = _saving.publish_model(stage, record["model_files"])
-                _sharing.draw_curves(self.folder)
-                self._folder.write_record(model_files=files, finished=True)
             self._log.close()
             self._folder.release()
+            _health.warn_if_past_its_best(_log.read_metrics(self.folder), self.flags.keep_best)
             console.say(f"model: {self.folder}\ncurves: {self.folder / 'curves.png'}")
         # Not a gather: gloo's thread might free its tensors while Python exits, which aborts the process.
         self._workers.accelerator.wait_for_everyone()
         self._push()
 
-    def _whole_weights(self) -> dict[str, torch.Tensor] | None:
-        return self._whole(self._model.hf.state_dict(keep_vars=True)) if self._workers.flags.fsdp else None
-
-    def _whole(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return _saving.whole(tensors, self._workers.is_main, self.folder if self._workers.flags.fsdp else None)
-
     def _push(self) -> None:
-        if self._flags.push_to_hub and self._workers.is_main:
-            files = self._folder.record["model_files"]
-            _sharing.push(self.folder, files, self._flags.push_to_hub, self._flags.hub_public)
+        if self.flags.push_to_hub and self._workers.is_main:
+            files = [name for name in self._folder.record["model_files"] if (self.folder / name).exists()]
+            _sharing.push(self.folder, files, self.flags.push_to_hub, self.flags.hub_public)
 
 
 def _calling_script() -> Path | None:
@@ -316,15 +349,3 @@ def _calling_script() -> Path | None:
     files = (Path(frame.filename).resolve() for frame in inspect.stack(context=0))
     script = next(file for file in files if file.parent != Path(__file__).resolve().parent)
     return script if script.is_file() else None
-
-
-def _check_flags(flags: Flags, model_flags: models.Flags) -> None:
-    if flags.resume and not flags.output_dir:
-        raise UserError("--resume needs --output-dir, to know which run to continue.")
-    if flags.hub_public and not flags.push_to_hub:
-        raise UserError("--hub-public needs --push-to-hub REPO.")
-    if flags.push_to_hub and not flags.dry_run:
-        base = data.base_model(model_flags.model) or (model_flags.model if model_flags.lora_rank else "")
-        if os.path.exists(base) and not model_flags.merge_lora:
-            raise UserError("--push-to-hub: an adapter is no use without its base, which is local. Add --merge-lora.")
-        _sharing.check_login(flags.push_to_hub)

@@ -46,6 +46,28 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
+def json_if_ours(path: Path) -> dict[str, Any] | None:
+    """None for a file that is missing, cut or another program's. One of a later format is refused."""
+    try:
+        is_ours = isinstance(json.loads(path.read_text(encoding="utf-8"))["format_version"], int)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return read_json(path) if is_ours else None
+
+
+def state_if_sound(checkpoint: Path) -> dict[str, Any] | None:
+    """Its state.json, if its files are as they were written. The earliest checkpoints have no checksums."""
+    state = json_if_ours(checkpoint / "state.json")
+    try:
+        with safetensors.safe_open(checkpoint / "state.safetensors", "pt"):
+            is_sound = all(
+                console.checksum(checkpoint / name) == n for name, n in (state or {}).get("checksums", {}).items()
+            )
+    except (OSError, safetensors.SafetensorError):
+        return None
+    return state if is_sound else None
+
+
 def write_json(path: Path, record: dict[str, Any]) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | record, indent=1), encoding="utf-8")
@@ -93,9 +115,13 @@ def publish_checkpoint(stage: Path, step: int, keep: int) -> None:
         sync(path)
     stage.rename(stage.parent / f"checkpoint-{step}")
     sync(stage.parent)
-    for old in checkpoints(stage.parent)[:-keep]:
-        old.rename(stage)  # a kill must not leave half of one under a checkpoint's name
-        shutil.rmtree(stage)
+    prune(stage.parent, keep)
+
+
+def prune(folder: Path, keep: int) -> None:
+    for old in checkpoints(folder)[:-keep]:
+        shutil.rmtree(folder / ".saving", ignore_errors=True)
+        shutil.rmtree(old.rename(folder / ".saving"))  # a kill must not leave half of one under a checkpoint's name
 
 
 def publish_model(stage: Path, replaced: list[str]) -> list[str]:

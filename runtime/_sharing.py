@@ -14,6 +14,9 @@ import huggingface_hub
 import console
 from console import UserError
 
+_MODEL_FILE = r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_MODEL_FILE += r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+_MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
 _CURVES = ["loss", "accuracy", "margin", "score", "kl", "entropy", "length", "chosen_drift", "value_loss", "grad_norm"]
 
 
@@ -60,8 +63,8 @@ def write_card(
     facts = {"base_model": _without_paths(base), "data": _without_paths(dataset), "flags": shown}
     # As JSON, where no name can close the code block or start markup.
     name, listing = re.sub(r"[`\r\n]", "_", script), json.dumps(facts, indent=1, ensure_ascii=False)
-    text = f"Trained with `{name}.py` on plainrlhf.\n\n```json\n{listing}\n```"
-    (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n\n{text}\n", encoding="utf-8")
+    text = f"Trained with `{name}.py` from plainrlhf.\n\n```json\n{listing}\n```"
+    (folder / "README.md").write_text(f"---\n{metadata.to_yaml()}\n---\n\n{text}\n", "utf-8", "backslashreplace")
 
 
 def check_login(repo: str) -> None:
@@ -77,7 +80,10 @@ def push(folder: Path, files: list[str], repo: str, public: bool) -> None:
         api = huggingface_hub.HfApi()
         repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
         additions = [huggingface_hub.CommitOperationAdd(name, folder / name) for name in files]
-        api.create_commit(repo, additions, commit_message="Upload a model trained with plainrlhf")
+        # What is left of another model, such as an adapter, would be loaded in place of this one.
+        stale = [name for name in api.list_repo_files(repo) if re.fullmatch(_MODEL_FILE, name) and name not in files]
+        deletions = [huggingface_hub.CommitOperationDelete(name) for name in stale]
+        api.create_commit(repo, [*deletions, *additions], commit_message="Upload a model trained with plainrlhf")
     except Exception as error:  # whatever went wrong, the user needs to hear that the model is safe
         raise UserError(
             f"The upload to {repo} failed ({console.first_line(error)}). The model is safe in {folder}. "
@@ -95,13 +101,15 @@ class Tracker:
         project = os.environ.get("WANDB_PROJECT", "plainrlhf")
         options = {"project": project, "id": run_id, "name": folder.name, "dir": folder, "config": flags}
         self._guard(lambda wandb: setattr(self, "_run", wandb.init(resume="allow", **options)))
+        # wandb ignores its own step unless it grows, and so would drop steps that are redone after a resume.
+        self._guard(lambda wandb: self._run.define_metric("*", step_metric="step"))
 
     def log(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         def send(wandb: Any) -> None:
             columns = list(dict.fromkeys(key for sample in samples for key in sample))
             rows = [[sample.get(column) for column in columns] for sample in samples]
             table = {"samples": wandb.Table(columns, rows, allow_mixed_types=True)} if samples else {}
-            self._run.log(metrics | table, step=metrics["step"], commit=True)
+            self._run.log(metrics | table)
 
         self._guard(send)
 

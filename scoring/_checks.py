@@ -12,7 +12,7 @@ from parallel import Workers
 
 
 def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
-    """Numbers or one-element tensors from any device, as (count,) on the CPU. None becomes NaN where allowed."""
+    """Numbers or one-element tensors from any device, as (count,) on the CPU. Where allowed, None is NaN."""
     if isinstance(values, str | dict) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
         found = f"the shape {tuple(values.shape)}" if hasattr(values, "shape") else repr(values)[:60]
         raise ValueError(f"scores must be a list or a 1-d tensor with a number for each response, not {found}")
@@ -24,6 +24,7 @@ def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
             if len(value.shape) > 1 or math.prod(value.shape) != 1:
                 raise ValueError(f"scores[{index}] has the shape {tuple(value.shape)}, and must be a single number")
             value = value.item()
+        value = None if allow_none and isinstance(value, float) and math.isnan(value) else value
         is_number = isinstance(value, numbers.Real) and abs(float(value)) <= torch.finfo(torch.float32).max
         if not is_number and not (value is None and allow_none):
             raise ValueError(f"scores[{index}] is {value!r:.60}, and must be a finite number, not NaN or text")

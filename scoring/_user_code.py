@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import console
 from console import UserError
 
 _folders: dict[str, Path] = {}  # by the package's name
@@ -26,23 +27,29 @@ class Importer:
     def __init__(self) -> None:
         self._packages: dict[Path, str] = {}
 
-    def function(self, spec: str, flag: str = "--reward-fn") -> Callable[..., Any]:
-        """What FILE.py:NAME names."""
-        file, _, name = spec.rpartition(":")
-        path = Path(file).expanduser().resolve()
+    def function(self, located: str, spec: str) -> Callable[..., Any]:
+        """What FILE.py:NAME names. `spec` is how the user wrote it."""
+        file, _, name = located.rpartition(":")
+        path = Path(file).resolve()
         if not path.is_file() or path.suffix != ".py":
-            raise UserError(f"{flag} {spec}: write FILE.py:NAME, with a file that exists.")
+            raise UserError(f"--reward-fn {spec}: write FILE.py:NAME, with a file that exists.")
         if path.parent not in self._packages:
             self._packages[path.parent] = _new_package(path.parent)
         full_name = f"{self._packages[path.parent]}.{path.stem.replace('.', '-')}"
         if full_name not in sys.modules:
             loader = _Loader(full_name, str(path))
-            module_spec: Any = importlib.util.spec_from_loader(full_name, loader)
+            module_spec: Any = importlib.util.spec_from_file_location(full_name, path, loader=loader)
             sys.modules[full_name] = importlib.util.module_from_spec(module_spec)
             loader.exec_module(sys.modules[full_name])
         if not callable(found := getattr(sys.modules[full_name], name, None)):
-            raise UserError(f"{flag} {spec}: {file} has no function {name!r}.")
+            raise UserError(f"--reward-fn {spec}: {path.name} has no function {name!r}.")
         return found
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the files and the neighbours that they have imported so far."""
+        own = [module for name, module in sys.modules.items() if name.partition(".")[0] in self._packages.values()]
+        paths = [Path(file) for module in own if (file := getattr(module, "__file__", None))]
+        return {str(path): str(console.checksum(path)) for path in paths if path.suffix == ".py"}
 
 
 def _new_package(folder: Path) -> str:

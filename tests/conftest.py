@@ -3,12 +3,12 @@ import sys
 import tempfile
 
 # Set before any library reads them: the tests need no network, and leave the user's caches and logins alone.
-_HOME = tempfile.TemporaryDirectory(prefix="plainrlhf-tests-")
+_HOME = tempfile.TemporaryDirectory(prefix="plainrlhf-tests-", ignore_cleanup_errors=True)
 os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
-os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
 os.environ.pop("HF_TOKEN", None)
-if os.uname().sysname == "Darwin":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0"
+if sys.platform != "win32":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if not os.environ.get("PLAINRLHF_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -29,7 +29,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CHATS = [json.loads(line) for line in (ROOT / "examples" / "pairs_train.jsonl").read_text().splitlines()]
+CHATS = [json.loads(line) for line in (ROOT / "examples" / "pairs_train.jsonl").read_text("utf-8").splitlines()]
 PAIRS = [
     {"prompt": row["prompt"][0]["content"]} | {side: " " + row[side][0]["content"] for side in ("chosen", "rejected")}
     for row in CHATS
@@ -193,7 +193,7 @@ def worked_edits():
     """Each edit in docs/modify.md by its heading, as the script and its replacements."""
     edits = {}
     for heading, diff in re.findall(
-        r"### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modify.md").read_text(), re.DOTALL
+        r"### (.*?)\n.*?```diff\n(.*?)```", (ROOT / "docs/modify.md").read_text("utf-8"), re.DOTALL
     ):
         hunks = [hunk.splitlines(True) for hunk in diff.split("@@ ")[1:]]
         sides = [["".join(line[1:] for line in hunk[1:] if line[0] != skip) for skip in "+-"] for hunk in hunks]

@@ -28,7 +28,7 @@ def every_other(completions, **unused):
 
 def spy(**arguments):
     with open("spy.jsonl", "a") as file:
-        file.write(json.dumps(arguments) + "\n")
+        file.write(json.dumps(arguments, default=str) + "\n")
     return vowels(**arguments)
 
 

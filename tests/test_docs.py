@@ -10,7 +10,7 @@ import pytest
 
 import console
 
-PAGES = {path.name: path.read_text() for path in [kit.ROOT / "README.md", *(kit.ROOT / "docs").glob("*.md")]}
+PAGES = {path.name: path.read_text("utf-8") for path in [kit.ROOT / "README.md", *(kit.ROOT / "docs").glob("*.md")]}
 SCRIPTS = {name: importlib.import_module(name) for name in ("sft", "reward", "dpo", "ppo", "grpo")}
 
 

@@ -150,7 +150,7 @@ def test_bad_scores_are_named_before_any_weight_changes(scores, message):
 def test_the_output_of_reward_py_is_reward_and_critic(lora_rank, monkeypatch):
     kit.train("reward", lora_rank=lora_rank, output_dir="rm")
     built, make = [], ppo.scoring.Rewards
-    monkeypatch.setattr(ppo.scoring, "Rewards", lambda *args: built.append(make(*args)) or built[0])
+    monkeypatch.setattr(ppo.scoring, "Rewards", lambda *args, **kw: built.append(make(*args, **kw)) or built[0])
     metrics = kit.train("ppo", reward_model="rm", value_model="rm")
     assert metrics[0]["score"] == metrics[0]["reward/model"] != 0
     assert all(weight.grad is None and not weight.requires_grad for weight in built[0]._model.parameters())

@@ -24,6 +24,8 @@ FIXTURE = kit.ROOT / "tests" / "fixtures" / "format_1"
 
 
 def in_child(action):
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
     child = multiprocessing.get_context("fork").Process(target=action)
     child.start()
     child.join(120)

@@ -79,7 +79,15 @@ def test_a_response_that_never_ends_is_penalized(script):
 def test_a_function_gets_trls_arguments(chat):
     kit.train("ppo", dataset=[{"prompt": "Hello", "answer": "007"}], reward_fn=f"{kit.REWARDS}:spy", chat=chat)
     call = kit.read_rows("spy.jsonl")[0]
-    assert set(call) == {"prompts", "completions", "completion_ids", "answer"}
+    assert set(call) == {
+        "prompts",
+        "completions",
+        "completion_ids",
+        "answer",
+        "trainer_state",
+        "log_metric",
+        "log_extra",
+    }
     assert call["answer"] == ["007"] * 8
     text = transformers.AutoTokenizer.from_pretrained(kit.tiny()).decode(
         call["completion_ids"][0], skip_special_tokens=True

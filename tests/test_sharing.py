@@ -4,8 +4,10 @@ import base64
 import http.server
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import kit
@@ -21,6 +23,8 @@ TOKEN = "hf_notARealTokenOnlyForThisTest"
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+        if "/tree/" in self.path:
+            return self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
         self.reply({"name": "me"} if known else {"error": "Invalid token"}, 200 if known else 401)
 
     def do_POST(self):
@@ -34,8 +38,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif "/commit/" in self.path and server.refuses:
             self.reply({"error": "Storage is full"}, 403)
         elif "/commit/" in self.path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    server.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del server.files[line["value"]["path"]]
             self.reply({"commitUrl": f"{server.url}/me/model/commit/{'0' * 40}", "commitOid": "0" * 40})
         else:
             self.reply({})
@@ -81,6 +88,23 @@ def test_the_upload_is_the_saved_policy_and_nothing_else(hub, public):
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
+def test_a_push_leaves_one_model_and_other_files_alone(hub):
+    hub.files = dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", "pytorch_model.bin", "LICENSE"], b"")
+    kit.train("dpo", push_to_hub="me/model")
+    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "LICENSE"}
+
+
+def test_steps_that_are_redone_reach_wandb(monkeypatch):
+    calls = mock.Mock()
+    monkeypatch.setattr(wandb, "init", lambda **options: calls)
+    kit.train("sft", track=True, save_every=1)
+    shutil.rmtree("run/checkpoint-2")
+    Path("run/config.json").unlink()
+    kit.train("sft", track=True, save_every=1, resume=True)
+    calls.define_metric.assert_called_with("*", step_metric="step")
+    assert [(call.args[0]["step"], call.kwargs) for call in calls.log.call_args_list] == [(1, {}), (2, {}), (2, {})]
+
+
 def test_the_login_is_checked_before_training(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     monkeypatch.delattr(models, "load_policy")
@@ -118,6 +142,8 @@ def test_tracking_goes_on_in_the_same_run_after_a_resume():
 
 def test_a_tracking_failure_does_not_end_training(monkeypatch, capsys):
     class Broken:
+        define_metric = mock.Mock()
+
         def log(self, *args, **kwargs):
             raise ConnectionError("the service is down")
 

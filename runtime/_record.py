@@ -1,0 +1,156 @@
+"""run.json: what a run is, and whether --resume continues the same one."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import enum
+import hashlib
+import importlib.metadata
+import json
+import os
+import shlex
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+import console
+import data
+from console import UserError
+from runtime import _saving
+from runtime._batches import Batches
+from runtime._flags import Flags
+
+_Config = TypeVar("_Config")
+_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
+# Flags that may differ on --resume. The data is compared by content, and the length as a number of steps.
+_FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
+_FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
+_FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
+_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding"}
+_FREE_FLAGS |= {"reward_timeout", "keep_best", "num_samples", "sample_tokens"}
+_LATER_FLAGS = {"ref_model": None, "lora_alpha": None}  # what a run.json without them means
+_FIRST_DEFAULTS = {"kl_coef": 0.05}  # for a run.json that has no "at_default"
+_ADVICE = "Repeat the first command, or choose another --output-dir."
+
+
+def _plain(value: Any) -> Any:
+    """A flag as run.json gives it back, so that a tuple or a Path equals itself after a resume."""
+
+    def spell(other: Any) -> Any:
+        if isinstance(other, set | frozenset):
+            return sorted(other)
+        return other.name if isinstance(other, enum.Enum) else str(other)
+
+    return json.loads(json.dumps(value, default=spell))
+
+
+def _at_default(config: Any) -> list[str]:
+    return [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """run.json or, if that is lost or cut, its copy in the newest checkpoint that has one."""
+    for path in [folder / "run.json", *(each / "state.json" for each in reversed(_saving.checkpoints(folder)))]:
+        if (content := _saving.json_if_ours(path)) and "flags" in (record := content.get("run", content)):
+            return record
+    return None
+
+
+def earlier_record(folder: Path) -> dict[str, Any] | None:
+    """That of a run which has something to go on from, or to lose."""
+    record = read_record(folder)
+    return (
+        record if record and (record["finished"] or _saving.checkpoints(folder) or (folder / "best").exists()) else None
+    )
+
+
+def _were_at_default(earlier: dict[str, Any]) -> list[str]:
+    unlisted = [name for name, value in _FIRST_DEFAULTS.items() if earlier["flags"].get(name) == value]
+    return earlier.get("at_default", unlisted)
+
+
+def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
+    """The config of a resumed run as it started, even if a default has changed since. Otherwise `config` itself."""
+    folder = Path(flags.output_dir or "").expanduser()
+    if not (flags.resume and flags.output_dir and (earlier := earlier_record(folder))):
+        return config
+    kept: dict[str, Any] = {}
+    for name in sorted({*_were_at_default(earlier)} & {*_at_default(config)} - _FREE_FLAGS):
+        if (value := earlier["flags"][name]) != _plain(now := getattr(config, name)):
+            console.say(f"--resume: {console.flag_name(name)} stays {value}, the default when this run started.")
+            kept[name] = type(now)(value) if isinstance(now, tuple | Path) and value is not None else value
+    # Where run.json does not hold the day, it was written on it.
+    written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
+    for name, part in vars(config).items():
+        if isinstance(part, data.Flags) and not part.template_date and (day := earlier.get("template_date", written)):
+            kept[name] = dataclasses.replace(part, template_date=day)
+    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
+
+
+def describe(algorithm: str, script: Path | None, config: Any, batches: Batches) -> dict[str, Any]:
+    """What run.json holds."""
+    return {
+        "script": script.stem if script else algorithm,
+        "algorithm": algorithm,
+        "source": hashlib.sha256(script.read_bytes()).hexdigest() if script else None,
+        "id": uuid.uuid4().hex[:12],
+        "command": shlex.join(sys.argv),
+        "folder": os.getcwd(),
+        "flags": _plain(console.flags(config)),
+        "at_default": _at_default(config),
+        "data": batches.train.fingerprint,
+        "data_columns": batches.train.columns_fingerprint,
+        "template_date": batches.train.date and batches.train.date.isoformat(),
+        "total_steps": batches.total_steps,
+        "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "model_files": [],
+        "finished": False,
+    }
+
+
+def check_same_run(earlier: dict[str, Any], record: dict[str, Any], folder: Path, dataset: str) -> None:
+    if earlier.get("algorithm", earlier["script"]) != record["algorithm"]:
+        raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
+    before, changes = _LATER_FLAGS | earlier["flags"], []
+    for name, value in record["flags"].items():
+        was = before.get(name, value)
+        is_same = was == value or repr(was) == repr(value)  # NaN is not itself
+        if name not in _FREE_FLAGS and not is_same and _located(was, earlier) != _located(value, record):
+            changes.append(f"{console.flag_name(name)} was {was} and is now {value}")
+    if earlier["data"] != record["data"]:
+        changes.append(f"the data in --dataset {dataset}, or its tokens, changed")
+    if record["total_steps"] < earlier["total_steps"]:
+        changes.append(
+            f"--max-steps or --epochs gave {earlier['total_steps']} steps and now gives {record['total_steps']}"
+        )
+    if changes:
+        raise UserError(f"--resume: {'; '.join(changes)}. {_ADVICE}")
+    if earlier.get("data_columns", record["data_columns"]) != record["data_columns"]:
+        console.warn(f"--resume: other columns of {dataset} changed. That matters if the script reads them.")
+    if earlier.get("source", record["source"]) != record["source"]:
+        console.warn(
+            f"--resume: {record['script']}.py has changed since this run last ran, and the rest follows the new "
+            f"code. {folder / 'source'} keeps each version."
+        )
+    record["at_default"] = sorted({*record["at_default"], *_were_at_default(earlier)})
+
+
+def _located(value: Any, record: dict[str, Any]) -> Any:
+    """So that a path is the same from whichever folder it is named."""
+    if isinstance(value, list):
+        return [_located(item, record) for item in value]
+    return os.path.abspath(os.path.join(record.get("folder", ""), value)) if isinstance(value, str) else value
+
+
+def check_same_inputs(earlier: dict[str, str], now: dict[str, str]) -> None:
+    """Both are `workers.inputs`. Mending a reward function is normal, and other weights are not."""
+    changed = [name for name, fingerprint in now.items() if earlier.get(name, fingerprint) != fingerprint]
+    if weights := [name for name in changed if not name.endswith(".py")]:
+        raise UserError(
+            f"--resume: {' and '.join(weights)} holds other weights than when the run started. Put those back, or "
+            "choose another --output-dir."
+        )
+    for name in changed:
+        console.warn(f"--resume: {name} has changed, so the steps to come get other rewards.")
