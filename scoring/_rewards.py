@@ -80,7 +80,7 @@ class Rewards:
     def samples(
         self, prompts: Sequence[Prompt], responses: list[list[int]], scores: Tensor, count: int | None = None
     ) -> list[dict[str, Any]]:
-        """Episodes as a reader sees them, for the log: all, or one for each of the first `count` prompts that differ."""
+        """Episodes as a reader sees them, for the log: all, or one each for the first `count` distinct prompts."""
         first = {tuple(prompt.ids): row for row, prompt in reversed(list(enumerate(prompts)))}
         extras = {id(response): extra for response, extra in self._extras}
         return [
