@@ -2,12 +2,17 @@ PYTHON ?= python3
 # The tested release. Override it as in: make demo TORCH='torch --index-url URL'
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-sentiment figure-ppo figure-recipe
 
 demo: .venv/installed
-	$(BIN)/python dpo.py --learning-rate 5e-5 --nll-weight 1 --epochs 2 --save-every 0
+	$(BIN)/python dpo.py --dataset examples/pairs_train.jsonl --eval-fraction 0.1 --learning-rate 1e-4 --nll-weight 1 \
+		--num-samples 0 --save-every 0 --output-dir $(DEMO)
+	$(BIN)/python compare.py --model HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO) --dataset examples/pairs_test.jsonl \
+		--reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english --reward-label POSITIVE \
+		--max-new-tokens 24 --output-dir $(DEMO)/report
 
 recipe: .venv/installed
 	$(BIN)/python examples/recipe.py
@@ -46,7 +51,6 @@ figure-ppo: .venv/installed
 figure-recipe: .venv/installed
 	$(BIN)/python examples/recipe.py --output-dir $(DRAWN)
 	for stage in sft reward dpo; do cp $(DRAWN)/$$stage/curves.png docs/figures/$$stage.png; done
-	cp $(DRAWN)/results.png docs/figures/recipe.png
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

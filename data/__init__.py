@@ -9,8 +9,22 @@ A row that cannot be used is dropped and counted. docs/data.md shows the layouts
 
 from data._dataset import Dataset
 from data._flags import Flags
+from data._judging import encoded_for, holds_pairs, pairs_to_judge, prompts_to_judge
 from data._load import load_pairs, load_prompts, load_texts
 from data._tokens import Tokenizer, base_model
 from data._tokens import load as load_tokenizer
 
-__all__ = ["Dataset", "Flags", "Tokenizer", "base_model", "load_pairs", "load_prompts", "load_texts", "load_tokenizer"]
+__all__ = [
+    "Dataset",
+    "Flags",
+    "Tokenizer",
+    "base_model",
+    "encoded_for",
+    "holds_pairs",
+    "load_pairs",
+    "load_prompts",
+    "load_texts",
+    "load_tokenizer",
+    "pairs_to_judge",
+    "prompts_to_judge",
+]

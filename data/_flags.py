@@ -44,3 +44,7 @@ class Flags:
     """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own win."""
     template_date: str | None = None
     """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
+
+    @property
+    def datasets(self) -> list[str]:
+        return [self.dataset] if isinstance(self.dataset, str) else self.dataset or []

@@ -93,6 +93,13 @@ class Layout:
     def is_column(self, name: str) -> bool:
         return any(normal(name) in names for names in self._names.values()) or _verdicts.is_column(name)
 
+    def fits(self, raw: dict[str, Any]) -> bool:
+        """Is the row of this kind at all?"""
+        found = set(self._find(raw))
+        return any(set(names) <= found for names in _LAYOUTS[self._kind]) or bool(
+            set(self._mapped) & set(_verdicts.FIELDS) or self._answer_order or _verdicts.is_judged(raw)
+        )
+
     def parse(self, raw: dict[str, Any]) -> Row:
         return self.parse_all(raw)[0]
 

@@ -20,7 +20,7 @@ _EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 def _load(
     flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
 ) -> tuple[Dataset, dict[str, Dataset]]:
-    names = [flags.dataset] if isinstance(flags.dataset, str) else flags.dataset or []
+    names = flags.datasets
     eval_names = flags.eval_dataset or (names if flags.eval_split else [])
     _check(flags, names)
     if not names:

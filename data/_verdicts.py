@@ -33,6 +33,13 @@ def has_verdict(columns: list[str]) -> bool:
     )
 
 
+def is_judged(raw: dict[str, Any]) -> bool:
+    try:
+        return bool((verdicts := Verdicts(raw, {}, [], None)).columns and verdicts.pairs(raw) is not None)
+    except UserError:
+        return has_verdict(list(raw)) and any(map(is_column, raw))
+
+
 def _two(stem: str, present: dict[str, str]) -> list[tuple[str, str]]:
     """Pairs of columns such as response_a and response_b."""
     return [

@@ -15,10 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
 import tyro
-from matplotlib.figure import Figure
 
 _HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(_HERE.parent))
@@ -31,7 +28,9 @@ class Config:
     model: str = "distilbert/distilgpt2"
     """The base model."""
     judge: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    """A classifier whose last label means positive."""
+    """A sentiment classifier."""
+    judge_label: str = "POSITIVE"
+    """Its label whose logit is the judge's score."""
     output_dir: Path = field(default_factory=lambda: Path(f"runs/recipe-{time.strftime('%Y%m%d-%H%M%S')}"))
     """Gets a run folder for each stage."""
     samples: int = 8
@@ -71,70 +70,27 @@ def train(config: Config) -> None:
     for name, flags in stages.items():
         flags += ["--output-dir", out / name, "--save-every", 0]
         flags += ["--max-steps", config.max_steps] if config.max_steps else []
-        print(f"\npython {name}.py {shlex.join(map(str, flags))}")
-        script = importlib.import_module(name)
-        script.main(console.parse(script.Config, list(map(str, flags))))
+        run(name, flags)
 
 
-@torch.no_grad()
-def measure(name: str, config: Config) -> tuple[dict[str, float], list[str]]:
-    """A model's figures and its first answer to each held-out question, with stock transformers alone."""
-    out, load = config.output_dir, transformers.AutoModelForCausalLM.from_pretrained
-    policy, start, tokenizer = (
-        load(out / name),
-        load(out / "sft"),
-        transformers.AutoTokenizer.from_pretrained(out / name),
-    )
-    scorer = transformers.pipeline("text-classification", str(out / "reward"), function_to_apply="none")
-    judge = transformers.pipeline("text-classification", config.judge)
-    torch.manual_seed(0)
-    answers, chats, kls, lengths = [], [], [], []
-    for row in read("pairs_test.jsonl"):
-        inputs = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
-        size = inputs["input_ids"].shape[1]
-        ids = policy.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=24, num_return_sequences=config.samples)
-        responses = ids[:, size:]
-        ends = (responses == tokenizer.eos_token_id).long()
-        real = ends.cumsum(1) - ends == 0  # up to the first terminator
-        ours, theirs = (model(ids).logits[:, size - 1 : -1].log_softmax(-1) for model in (policy, start))
-        kls += ((ours - theirs).gather(-1, responses[..., None])[..., 0] * real).sum(1).tolist()
-        lengths += real.sum(1).tolist()
-        for text in tokenizer.batch_decode(responses, skip_special_tokens=True):
-            answers.append(text.strip())
-            chats.append([*row["prompt"], {"role": "assistant", "content": text.strip()}])
-    positive = judge.model.config.id2label[judge.model.config.num_labels - 1]
-    figures = {
-        "reward": [result["score"] for result in scorer(tokenizer.apply_chat_template(chats, tokenize=False))],
-        "KL from SFT": kls,
-        "length": lengths,
-        "judged positive": [result["label"] == positive for result in judge(answers, batch_size=32)],
-    }
-    return {key: sum(values) / len(values) for key, values in figures.items()}, answers[:: config.samples]
+def judge(config: Config) -> None:
+    folders = [config.output_dir / name for name in ("sft", "dpo", "ppo", "grpo")]
+    flags = ["--model", *folders, "--dataset", _HERE / "pairs_test.jsonl", "--max-new-tokens", 24]
+    flags += ["--reward-model", config.judge, "--reward-label", config.judge_label, "--pass-score", 0]
+    run("compare", [*flags, "--best-of", config.samples, "--output-dir", config.output_dir / "report"])
 
 
-def report(config: Config) -> None:
-    results = {name: measure(name, config) for name in ("sft", "dpo", "ppo", "grpo")}
-    keys, questions = list(results["sft"][0]), [row["prompt"][0]["content"] for row in read("pairs_test.jsonl")[:2]]
-    rows = [["model", *keys, *questions], ["---"] * (3 + len(keys))]
-    for name, (figures, answers) in results.items():
-        quoted = [" ".join(answer.replace("`", "'").replace("|", r"\|").split()) for answer in answers[:2]]
-        rows.append([name, *(f"{value:.2f}" for value in figures.values()), *(f"`{text}`" for text in quoted)])
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    (config.output_dir / "results.md").write_text(table, encoding="utf-8")
-
-    figure = Figure(figsize=(11, 2.6), layout="constrained")
-    for axes, key in zip(figure.subplots(1, len(keys)), keys, strict=True):
-        axes.bar(list(results), [figures[key] for figures, _ in results.values()], color=["grey", "C0", "C1", "C2"])
-        axes.set_title(key)
-    figure.savefig(config.output_dir / "results.png", dpi=75)
-    console.say(f"\n{table}\nThe table and its picture: {config.output_dir / 'results.md'}, results.png")
+def run(name: str, flags: list[Any]) -> None:
+    print(f"\npython {name}.py {shlex.join(map(str, flags))}")
+    script = importlib.import_module(name)
+    script.main(console.parse(script.Config, list(map(str, flags))))
 
 
 if __name__ == "__main__":
     settings = tyro.cli(Config, description=__doc__)
     try:
         train(settings)
+        judge(settings)
     except console.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    report(settings)

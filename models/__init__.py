@@ -11,12 +11,14 @@ model inside. Inputs and results live on the CPU: they are a few numbers a token
 
 from models._build import (
     frozen_copy,
+    is_scorer,
     load_critic,
     load_policy,
     load_reference,
     load_reward_model,
     load_scorer,
     load_tokenizer,
+    reads_ids_of,
 )
 from models._flags import Flags
 from models._loading import merged
@@ -31,6 +33,7 @@ __all__ = [
     "Scorer",
     "balance_routers",
     "frozen_copy",
+    "is_scorer",
     "load_critic",
     "load_policy",
     "load_reference",
@@ -38,6 +41,7 @@ __all__ = [
     "load_scorer",
     "load_tokenizer",
     "merged",
+    "reads_ids_of",
     "sample",
     "sample_answers",
 ]

@@ -1,8 +1,11 @@
 """The models that scripts ask for by role."""
 
 import copy
+import json
+from pathlib import Path
 from typing import Any, TypeVar
 
+import transformers
 from torch import nn
 
 import console
@@ -39,15 +42,28 @@ def load_reference(
     return Policy(hf, tokenizer, workers.compute_dtype, probe=workers.stays_as_loaded)
 
 
-def has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
     """One may have more tokens at its end."""
     ours, theirs = one.hf.get_vocab().items(), other.hf.get_vocab().items()
     return ours <= theirs or theirs <= ours
 
 
+def reads_ids_of(model: Policy, other: Policy) -> bool:
+    fits = len(other.tokenizer.hf) <= model.core.get_input_embeddings().weight.shape[0]
+    return fits and _has_same_vocabulary(model.tokenizer, other.tokenizer)
+
+
+def is_scorer(flags: Flags) -> bool:
+    """Is it a classifier, or an adapter that makes one?"""
+    if adapter := transformers.utils.find_adapter_config_file(flags.model):
+        return json.loads(Path(adapter).read_text("utf-8")).get("task_type") == "SEQ_CLS"
+    config = transformers.AutoConfig.from_pretrained(flags.model, trust_remote_code=flags.trust_remote_code)
+    return any("SequenceClassification" in name for name in config.architectures or [])
+
+
 def _tokenizer_like(tokenizer: Tokenizer, name: str, flag: str, flags: Flags) -> Tokenizer:
     own = data.load_tokenizer(name, flag, trust_remote_code=flags.trust_remote_code)
-    if not has_same_vocabulary(own, tokenizer):
+    if not _has_same_vocabulary(own, tokenizer):
         raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
     return own
 

@@ -57,6 +57,8 @@ class _TargetLogprob(torch.autograd.Function):
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """A token for each row by the inverse CDF, and its log-prob. A block comes first, as one long cumsum is slow."""
+    if not temperature:
+        return logits.argmax(1), logits.new_zeros(len(logits), dtype=torch.float32)
     weights = F.pad((logits.float() / temperature).softmax(-1), (0, -logits.shape[1] % _BLOCK))
     blocks, rows = weights.unflatten(1, (-1, _BLOCK)), torch.arange(len(logits), device=logits.device)
     cumulative = F.pad(blocks.sum(2).cumsum(1), (1, 0))

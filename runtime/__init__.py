@@ -14,15 +14,15 @@ The script owns the loop, and each call does what its name says:
                 run.save_and_exit()
     run.finish()                             # the final model
 
-docs/modify.md explains every call, and docs/runs.md what is promised.
+docs/modify.md explains every call, and docs/runs.md what is promised. `Report` is where compare.py's results go.
 """
 
 from runtime._batches import Batches
 from runtime._flags import Flags
-from runtime._log import read_metrics
 from runtime._optimizers import OnShards, Optimizers, learning_rates
 from runtime._record import with_earlier_defaults
 from runtime._released import Run
+from runtime._report import Report
 from runtime._run import TrainingRun
 
 __all__ = [
@@ -30,9 +30,9 @@ __all__ = [
     "Flags",
     "OnShards",
     "Optimizers",
+    "Report",
     "Run",
     "TrainingRun",
     "learning_rates",
-    "read_metrics",
     "with_earlier_defaults",
 ]

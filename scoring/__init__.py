@@ -8,6 +8,6 @@ A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` ch
 
 from scoring._checks import as_episodes, as_scores
 from scoring._functions import Flags, Functions
-from scoring._rewards import Rewards
+from scoring._rewards import Rewards, completion
 
-__all__ = ["Flags", "Functions", "Rewards", "as_episodes", "as_scores"]
+__all__ = ["Flags", "Functions", "Rewards", "as_episodes", "as_scores", "completion"]

@@ -45,7 +45,7 @@ class Rewards:
         self, prompts: Sequence[Prompt], responses: list[list[int]], progress: dict[str, Any] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum, (N,) with NaN where no reward applies, and for the log each reward alone."""
-        texts = [self._completion(prompt, ids) for prompt, ids in zip(prompts, responses, strict=True)]
+        texts = [completion(self.tokenizer, prompt, ids) for prompt, ids in zip(prompts, responses, strict=True)]
         parts = [self._ask_model(self._model, prompts, texts)] if self._model else []
         # Functions run once, on the whole batch, so that they may be random or compare the completions.
         workers, reply = self._workers, None
@@ -70,13 +70,6 @@ class Rewards:
         each = {f"reward/{name}": column for name, column in zip(self._functions.names, table.T, strict=True)}
         return total, each | {name: torch.tensor(values) for name, values in metrics.items()}
 
-    def _completion(self, prompt: Prompt, response: list[int]) -> str:
-        if isinstance(prompt.text, list):
-            return self.tokenizer.decode(response, special=False)
-        # Decoded after its prompt: alone, SentencePiece would drop its first space.
-        before = self.tokenizer.decode(prompt.ids, special=False)
-        return self.tokenizer.decode(prompt.ids + response, special=False)[len(before) :]
-
     def samples(
         self, prompts: Sequence[Prompt], responses: list[list[int]], scores: Tensor, count: int | None = None
     ) -> list[dict[str, Any]]:
@@ -86,7 +79,7 @@ class Rewards:
         return [
             extras.get(id(responses[row]), {})
             | {"prompt": text if isinstance(text := prompts[row].text, str) else text[-1]["content"]}
-            | {"completion": self._completion(prompts[row], responses[row]), "score": scores[row].item()}
+            | {"completion": completion(self.tokenizer, prompts[row], responses[row]), "score": scores[row].item()}
             for row in (range(len(prompts)) if count is None else sorted(first.values())[:count])
         ]
 
@@ -133,3 +126,12 @@ class Rewards:
             return self._functions(arguments, len(prompts)), metrics, extras, None
         except StepError as error:
             return [], metrics, extras, (str(error), error.status)
+
+
+def completion(tokenizer: Tokenizer, prompt: Prompt, response: list[int]) -> str:
+    """A response as a reader sees it."""
+    if isinstance(prompt.text, list):
+        return tokenizer.decode(response, special=False)
+    # Decoded after its prompt: alone, SentencePiece would drop its first space.
+    before = tokenizer.decode(prompt.ids, special=False)
+    return tokenizer.decode(prompt.ids + response, special=False)[len(before) :]

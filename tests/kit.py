@@ -154,7 +154,7 @@ def arguments(script, **flags):
         defaults |= {"max_new_tokens": 6, "batch_size": 8}
         defaults["reward_fn"] = None if "reward_model" in flags else f"{REWARDS}:vowels"
     flags = defaults | flags
-    if not isinstance(rows := flags.get("dataset", PAIRS[:10]), str | None):
+    if (rows := flags.get("dataset", PAIRS[:10])) and isinstance(rows[0], dict):
         flags["dataset"] = write_rows(rows)
     words = []
     for name, value in flags.items():

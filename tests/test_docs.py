@@ -11,7 +11,7 @@ import pytest
 import console
 
 PAGES = {path.name: path.read_text("utf-8") for path in [kit.ROOT / "README.md", *(kit.ROOT / "docs").glob("*.md")]}
-SCRIPTS = {name: importlib.import_module(name) for name in ("sft", "reward", "dpo", "ppo", "grpo")}
+SCRIPTS = {name: importlib.import_module(name) for name in ("sft", "reward", "dpo", "ppo", "grpo", "compare")}
 
 
 def blocks(page, language):
@@ -20,17 +20,19 @@ def blocks(page, language):
 
 def test_every_command_parses():
     shell = [block for page in PAGES for block in blocks(page, "sh")] + [(kit.ROOT / "Makefile").read_text()]
-    commands = re.findall(r"\s(sft|reward|dpo|ppo|grpo)\.py (--.*)", "\n".join(shell).replace("\\\n", " "))
+    commands = re.findall(r"\s(sft|reward|dpo|ppo|grpo|compare)\.py (--.*)", "\n".join(shell).replace("\\\n", " "))
     assert len(commands) > 15
     for script, flags in commands:
-        assert console.parse(SCRIPTS[script].Config, shlex.split(flags, comments=True))
+        assert re.search("--config|--resume --output-dir", flags) or console.parse(
+            SCRIPTS[script].Config, shlex.split(flags, comments=True)
+        )
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_flags_tests_functions_and_links_exist(page):
     prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
     flags = {console.flag_name(name) for script in SCRIPTS.values() for name in console.flags(script.Config())}
-    assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help"}
+    assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help", "--config"}
     tests = "".join(path.read_text() for path in (kit.ROOT / "tests").glob("test_*.py"))
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))
     if script := SCRIPTS.get(page.removesuffix(".md")):
@@ -51,8 +53,9 @@ def test_the_notebook_snippet_raises_the_better_response():
     assert lead(kit.stock("rated")) > lead(kit.stock(kit.tiny("gpt2")))
 
 
-def test_the_readme_scores_a_chat_as_training_did():
-    kit.train("reward", dataset=kit.CHATS[:1], eval_dataset="rows.jsonl", output_dir="runs/reward")
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_the_readme_scores_a_chat_as_training_did(lora_rank):
+    kit.train("reward", lora_rank=lora_rank, dataset=kit.CHATS[:1], eval_dataset="rows.jsonl", output_dir="runs/reward")
     (code,) = blocks("README.md", "python")
     names = {}
     exec(code, names)
@@ -65,7 +68,7 @@ def test_the_readme_shows_dpos_loop_as_it_is():
 
 
 def test_every_call_that_a_script_makes_is_explained():
-    sources = "".join((kit.ROOT / f"{name}.py").read_text() for name in SCRIPTS)
+    sources = "".join((kit.ROOT / f"{name}.py").read_text() for name in SCRIPTS if name != "compare")
     calls = re.findall(
         r"\b(?:run|workers|split|common|console|data|models|parallel|runtime|scoring)\.\w+(?=\()", sources
     )

@@ -1,0 +1,241 @@
+"""Did it get better? Compare models on the same prompts, with the same random draws. The first is the baseline.
+
+With a reward, each model gets a score and a win rate against the baseline. On preference pairs it also gets the
+accuracy of its implicit reward, log pi / baseline (Rafailov et al. 2023), or of its score if it is a reward model.
+Given the data flags of a training run, it takes the rows which that run held out. It trains nothing.
+
+    python compare.py --model BASE runs/dpo --dataset pairs.jsonl --eval-fraction 0.1 --reward-model REWARD_MODEL
+
+Shapes: P prompts, N answers to each, B pairs.
+"""
+
+import gc
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import common
+import console
+import data
+import models
+import parallel
+import runtime
+import scoring
+from common import Pair, Prompt, Tokens
+from console import Count, NonNegative, Whole
+
+_ANSWERS_AT_ONCE = 256  # a process
+
+
+@dataclass
+class Config:
+    """What to compare, and how to sample."""
+
+    model: list[str] = field(default_factory=list)
+    """Hub ids, models, adapters, checkpoints or run folders."""
+    best_of: Count = 1
+    """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
+    pass_score: float = 1.0
+    """The score from which an answer counts for pass@n."""
+    max_new_tokens: Whole = 128
+    """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
+    temperature: NonNegative = 1.0
+    """0 is greedy."""
+    seed: Whole = 0
+    """Decides the draws."""
+    output_dir: str | None = None
+    """Gets report.json and report.html; runs/compare-TIMESTAMP by default."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose template all should use."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+
+    source: data.Flags = field(default_factory=data.Flags)
+    rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    compute: parallel.Flags = field(default_factory=parallel.Flags)
+
+    def __post_init__(self) -> None:
+        console.check_ranges(self)
+        if self.best_of > 1 and not (self.temperature and self.max_new_tokens and self.has_reward):
+            raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
+
+    @property
+    def has_reward(self) -> bool:
+        return self.rewards != scoring.Flags()
+
+
+def wins(lead: Tensor) -> Tensor:
+    """1, 0, or a half for a tie. NaN stays NaN."""
+    return (lead.sign() + 1).where(~lead.isnan(), math.nan) / 2
+
+
+def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
+    """The mean and its 95% interval. Outcomes for one prompt go together, so each prompt counts as one draw.
+
+    Two wins and two losses are added (Agresti and Coull 1998), or a few prompts that all agree would give certainty.
+    """
+    known = ~outcomes.isnan()
+    outcomes, groups = outcomes[known].double(), prompt_of[known].unique(return_inverse=True)[1]
+    sums = torch.cat([groups.bincount(outcomes), torch.tensor([0, 0, 1, 1])])
+    counts = torch.cat([groups.bincount(), torch.ones(4)])
+    centre, rate = (sums.sum() / counts.sum()).item(), outcomes.mean().item()
+    margin = 1.96 * ((sums - centre * counts).norm() / counts.sum()).item()
+    return rate, [max(min(centre - margin, rate), 0.0), min(max(centre + margin, rate), 1.0)]
+
+
+def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor) -> float:
+    """Where a fit of the outcomes to which answer is longer, and by how much, passes through equal lengths."""
+    known = ~outcomes.isnan()
+    outcomes, extra = outcomes[known].double(), extra_length[known].double()
+    if not len(extra) or extra.min() > 0 or extra.max() < 0:
+        return math.nan  # one side is always the longer, so length and merit cannot be told apart
+    slopes = [extra.sign(), extra] if len(extra.unique()) > 3 else [extra.sign()]
+    return (torch.stack([torch.ones_like(extra), *slopes], dim=1).pinverse() @ outcomes)[0].clamp(0, 1).item()
+
+
+def best_of(scores: Tensor, n: int) -> float:
+    """The expected best of n among each prompt's N scores (P, N), over all ways to pick them. On 0 and 1, pass@n."""
+    count = scores.shape[1]
+    chances = [math.comb(rank, n - 1) / math.comb(count, n) for rank in range(count)]  # that this one is the best
+    return (scores.double().sort(1).values @ torch.tensor(chances, dtype=torch.float64)).mean().item()
+
+
+def best_of_kl(n: int) -> float:
+    """An upper bound on how far best-of-n is from the model that it samples (Beirami et al. 2024)."""
+    return math.log(n) - (n - 1) / n
+
+
+def variety(texts: list[str]) -> float:
+    """The share of word pairs that differ. It falls when a model repeats itself."""
+    pairs = [pair for text in texts for pair in itertools.pairwise(text.split())]
+    return len(set(pairs)) / len(pairs) if pairs else math.nan
+
+
+def logprobs(model: models.Policy, sequences: list[Tokens], temperature: float, workers: parallel.Workers) -> Tensor:
+    """Of each sequence's whole answer."""
+    return workers.map(lambda some: model(common.collate(some), temperature).sum(1), sequences)
+
+
+def answer(
+    policy: models.Policy,
+    baseline: models.Policy,
+    prompts: list[Prompt],
+    rewards: scoring.Rewards | None,
+    config: Config,
+    workers: parallel.Workers,
+) -> dict[str, Any]:
+    """N answers to each prompt as a list of texts, and their score, length, end and log-ratio: (P, N) each."""
+    tokenizer, texts, parts = policy.tokenizer, [], []
+    is_alike = tokenizer.fingerprint() == baseline.tokenizer.fingerprint()
+    own = prompts if is_alike else [data.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
+    has_kl = models.reads_ids_of(baseline, policy)
+    size = max(1, _ANSWERS_AT_ONCE * workers.count // config.best_of)
+    torch.manual_seed(config.seed)  # the same draws for every model, so that one ties with itself
+    for start in console.progress("answering", iterable=range(0, len(own), size), unit="batch"):
+        batch = [prompt for prompt in own[start : start + size] for _ in range(config.best_of)]
+        responses = models.sample(policy, workers, [p.ids for p in batch], config.max_new_tokens, config.temperature)
+        texts += [scoring.completion(tokenizer, *each) for each in zip(batch, responses, strict=True)]
+        scores = log_ratios = torch.full((len(batch),), math.nan)
+        if rewards:
+            rewards.tokenizer = tokenizer
+            scores = rewards(batch, responses)[0]
+        if has_kl:
+            episodes = [Tokens.join(prompt.ids, ids) for prompt, ids in zip(batch, responses, strict=True)]
+            ours, theirs = (logprobs(each, episodes, config.temperature or 1, workers) for each in (policy, baseline))
+            log_ratios = ours - theirs
+        facts = torch.tensor([[len(ids), ids[-1] in tokenizer.stop_ids] for ids in responses])
+        parts.append(torch.column_stack([scores, facts, log_ratios]))
+    columns = torch.cat(parts).view(len(own), config.best_of, -1).unbind(2)
+    return dict(zip(("score", "length", "ended", "kl"), columns, strict=True)) | {"texts": texts}
+
+
+def judge_answers(ours: dict[str, Any], first: dict[str, Any], config: Config) -> dict[str, Any]:
+    result = {name: ours[name].nanmean().item() for name in ("score", "length", "ended", "kl")}
+    result["variety"] = variety(ours["texts"])
+    if config.has_reward:
+        outcomes, extra_length = wins(ours["score"] - first["score"]), ours["length"] - first["length"]  # (P, N)
+        prompt_of = torch.arange(len(outcomes))[:, None].expand_as(outcomes)
+        result["win_rate"], result["win_rate_interval"] = rate_with_interval(outcomes, prompt_of)
+        result["win_rate_at_equal_length"] = rate_at_equal_length(outcomes, extra_length)
+    if config.best_of > 1:
+        scores = ours["score"][ours["score"].isfinite().all(1)]
+        sizes = sorted({config.best_of, *(2**power for power in range(config.best_of.bit_length()))})
+        result["best_of"] = [
+            {"n": n, "score": best_of(scores, n), "pass": best_of(scores >= config.pass_score, n), "kl": best_of_kl(n)}
+            for n in sizes
+        ]
+    return result
+
+
+def judge_pairs(leads: Tensor, dataset: data.Dataset) -> dict[str, Any]:
+    """`leads` (B,) are the chosen answers' rewards less the rejected ones'."""
+    accuracy, interval = rate_with_interval(wins(leads), torch.tensor(dataset.questions))
+    longer = torch.tensor([len(pair.chosen.answer) - len(pair.rejected.answer) for pair in dataset]).float()
+    return {"accuracy": accuracy, "accuracy_interval": interval, "longer_wins": wins(longer).mean().item()}
+
+
+def lead(model: Any, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
+    """A reward model's scores or a policy's log-probs, chosen less rejected: (B,)."""
+
+    def of_some(pairs: list[Pair]) -> Tensor:
+        chosen, rejected = model(common.collate_pairs(pairs)).view(2, len(pairs), -1).sum(2)
+        return chosen - rejected
+
+    pairs = list(dataset)
+    starts = console.progress("ranking", iterable=range(0, len(pairs), _ANSWERS_AT_ONCE), unit="batch")
+    return torch.cat([workers.map(of_some, pairs[start : start + _ANSWERS_AT_ONCE]) for start in starts])
+
+
+def main(config: Config) -> None:
+    workers = parallel.Workers(config.compute)
+    report = runtime.Report(config.output_dir, config.model, config.source, workers)
+    flags = [
+        models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in report.paths
+    ]
+    tokenizers, has_pairs = list(map(models.load_tokenizer, flags)), data.holds_pairs(config.source)
+    policies = [index for index, each in enumerate(flags) if not models.is_scorer(each)]
+    if not has_pairs and (len(policies) < len(flags) or not config.max_new_tokens):
+        raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
+
+    prompts: list[Prompt] = []
+    rewards = None
+    if policies:
+        tokenizer = tokenizers[policies[0]]
+        prompts = (
+            data.prompts_to_judge(config.source, tokenizer, config.max_new_tokens) if config.max_new_tokens else []
+        )
+        pairs = data.pairs_to_judge(config.source, tokenizer) if has_pairs else None
+        if config.has_reward:
+            rewards = scoring.Rewards(config.rewards, flags[0], tokenizer, workers)
+
+    for index, (own, tokenizer) in enumerate(zip(flags, tokenizers, strict=True)):
+        console.say(f"--- {config.model[index]}")
+        if index not in policies:
+            scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers))
+            own_pairs = data.pairs_to_judge(config.source, scorer.tokenizer, for_scorer=True)
+            report.add(judge_pairs(lead(scorer, own_pairs, workers), own_pairs))
+            del scorer
+        else:
+            policy, result = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model")), {}
+            if index == policies[0]:
+                baseline = policy
+            ours = answer(policy, baseline, prompts, rewards, config, workers) if prompts else {}
+            leads = lead(policy, pairs, workers) if pairs and models.reads_ids_of(policy, baseline) else None
+            if index == policies[0]:
+                first_answers, first_leads = ours, leads
+            if ours:
+                result |= judge_answers(ours, first_answers, config)
+            if pairs and leads is not None and first_leads is not None:
+                result |= judge_pairs(leads - first_leads, pairs)
+            report.add(result, ours)
+            del policy
+        gc.collect()  # only the baseline and the reward model stay in memory
+    report.write(prompts, console.flags(config))
+
+
+if __name__ == "__main__":
+    console.launch(main, Config)

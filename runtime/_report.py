@@ -1,0 +1,181 @@
+"""What compare.py finds, as a table in the terminal, report.json, report.html, and data to train on."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import console
+import data
+from common import Prompt
+from console import UserError
+from parallel import Workers
+from runtime import _log, _page, _saving
+
+_FILES = ("report.json", "report.html", "best.jsonl", "pairs.jsonl")
+_COLUMNS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
+_COLUMNS |= {"length": "length", "ended": "ended", "variety": "variety", "accuracy": "accuracy"}
+_COLUMNS |= {"longer_wins": "longer wins"}
+_NUMBERS = {"score": ".3f", "kl": ".2f", "length": ".1f", "variety": ".2f"}  # the others are shares
+
+
+class Report:
+    """`paths` are the models to load: for a run that has not ended, its last checkpoint."""
+
+    def __init__(self, output_dir: str | None, names: list[str], source: data.Flags, workers: Workers) -> None:
+        if not names:
+            raise UserError("Name the models: --model BASELINE [OTHER ...]")
+        self._names, self._workers, self.paths = names, workers, list(map(_model_in, names))
+        default = workers.gather(f"runs/compare-{time.strftime('%Y%m%d-%H%M%S')}")[0]
+        self._folder = Path(output_dir or default).expanduser()
+        self._results: list[dict[str, Any]] = []
+        self._answers: dict[int, dict[str, Any]] = {}
+        earlier = (_saving.json_if_ours(self._folder / "report.json") or {}).get("files", [])
+        inputs = [Path(name).resolve() for name in [*source.datasets, *source.eval_dataset]]
+        for path in (self._folder / name for name in _FILES):
+            if path.exists() and (path.name not in earlier or path.resolve() in inputs):
+                raise UserError(f"A report would overwrite {path}. Choose another --output-dir.")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"--output-dir {self._folder}: cannot make that folder ({error.strerror}).") from None
+
+    def add(self, result: dict[str, Any], answers: dict[str, Any] | None = None) -> None:
+        """The next model's figures, and its answers' `texts` and `score`."""
+        if answers:
+            self._answers[len(self._results)] = answers
+        self._results.append({"name": self._names[len(self._results)]} | _without_nan(result))
+
+    def write(self, prompts: list[Prompt], flags: dict[str, Any]) -> None:
+        if self._workers.is_main:
+            tables, verdicts, rows = self._tables(), self._verdicts(), self._side_by_side(prompts)
+            for row in rows[:3]:
+                console.say(f"\n{row['prompt'][-200:]!r}")
+                for each in row["answers"]:
+                    console.say(f"  {each['name']}: {each['text'][:240]!r}")
+            console.say("\n" + "\n\n".join([*map(_aligned, tables), "\n".join(verdicts)]))
+            texts = self._training_data(prompts)
+            runs = {name: _curves_of(path) for name, path in zip(self._names, self.paths, strict=True)}
+            texts["report.html"] = _page.render(tables, verdicts, self._results, runs, rows)
+            facts = {"models": self._results, "verdicts": verdicts, "prompts": len(prompts), "flags": flags}
+            with _saving.explained(self._folder):
+                for name in _FILES[1:]:
+                    (self._folder / name).unlink(missing_ok=True)  # an earlier report's
+                _saving.write_json(self._folder / "report.json", facts | {"files": ["report.json", *texts]})
+                for name, text in texts.items():
+                    (self._folder / name).write_text(text, "utf-8", "backslashreplace")
+            console.say(f"\nwrote {', '.join(str(self._folder / name) for name in ['report.json', *texts])}")
+        self._workers.accelerator.wait_for_everyone()
+
+    def _tables(self) -> list[list[list[str]]]:
+        keys = [key for key in _COLUMNS if any(result.get(key) is not None for result in self._results)]
+        main = [["model", *map(_COLUMNS.__getitem__, keys)]]
+        main += [[result["name"], *(_cell(result, key) for key in keys)] for result in self._results]
+        best = [
+            [result["name"], str(each["n"]), *(_cell(each, key) for key in ("score", "pass", "kl"))]
+            for result in self._results
+            for each in result.get("best_of", [])
+        ]
+        return [main, [["model", "n", "best of n", "pass@n", "KL at most"], *best]] if best else [main]
+
+    def _verdicts(self) -> list[str]:
+        lines, first = [], min(self._answers, default=0)
+        for index, result in enumerate(self._results):
+            name, baseline = result["name"], self._names[first]
+            if index != first and result.get("win_rate") is not None:
+                low, high = result["win_rate_interval"]
+                verdict = "beats" if low > 0.5 else "loses to" if high < 0.5 else "is within the noise of"
+                lines.append(f"{name} {verdict} {baseline}.")
+                if low > 0.5 and (result["win_rate_at_equal_length"] or 0) < 0.5 + (result["win_rate"] - 0.5) / 2:
+                    lines[-1] += " Much of that goes with the answers' length, so read some."
+            if result.get("accuracy") is not None and (index != first or result["accuracy"] != 0.5):
+                (low, high), rule = result["accuracy_interval"], max(result["longer_wins"], 1 - result["longer_wins"])
+                verdict = "better than chance" if low > 0.5 else "worse than chance" if high < 0.5 else ""
+                by_length = ", but not clearly better than length alone does" * (0.5 < low <= rule)
+                lines.append(f"{name} ranks the pairs {verdict or 'within the noise of chance'}{by_length}.")
+        return lines
+
+    def _side_by_side(self, prompts: list[Prompt]) -> list[dict[str, Any]]:
+        """Each prompt with each model's first answer, the largest differences first."""
+        rows = []
+        for row, prompt in enumerate(prompts):
+            answers = [
+                {"name": self._names[index], "text": each["texts"][row * each["score"].shape[1]]}
+                | _without_nan({"score": each["score"][row, 0].item()})
+                for index, each in self._answers.items()
+            ]
+            scores, words = [each["score"] or 0 for each in answers], [set(each["text"].split()) for each in answers]
+            difference = (max(scores) - min(scores), len(set.union(*words) - set.intersection(*words)))
+            text = (
+                prompt.text
+                if isinstance(prompt.text, str)
+                else "\n".join(f"{m['role']}: {m['content']}" for m in prompt.text)
+            )
+            rows.append({"prompt": text, "answers": answers, "difference": difference})
+        return sorted(rows, key=lambda row: row["difference"], reverse=True)
+
+    def _training_data(self, prompts: list[Prompt]) -> dict[str, str]:
+        """From the last model: the best answers for sft.py, and the best against the worst for dpo.py."""
+        last = self._answers[max(self._answers)] if self._answers else None
+        if not last or (count := last["score"].shape[1]) == 1:
+            return {}
+        files: dict[str, list[dict[str, Any]]] = {"best.jsonl": [], "pairs.jsonl": []}
+        for row, prompt in enumerate(prompts):
+            scored = zip(
+                last["score"][row].tolist(),
+                last["ended"][row].tolist(),
+                last["texts"][row * count : (row + 1) * count],
+                strict=True,
+            )
+            if ranked := sorted((each for each in scored if math.isfinite(each[0]) and each[2].strip()), reverse=True):
+                best, worst = (
+                    text if isinstance(prompt.text, str) else [{"role": "assistant", "content": text}]
+                    for _, _, text in (ranked[0], ranked[-1])
+                )
+                start = {"prompt": prompt.text} | (
+                    {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
+                )
+                files["best.jsonl"].append(
+                    start | {"completion": best, "score": ranked[0][0], "ended": bool(ranked[0][1])}
+                )
+                files["pairs.jsonl"] += [start | {"chosen": best, "rejected": worst}] * (ranked[0][0] > ranked[-1][0])
+        if cut := sum(not row["ended"] for row in files["best.jsonl"]):
+            console.warn(
+                f"{cut} of the best answers were cut off, and would be trained to end there. Raise --max-new-tokens."
+            )
+        return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in files.items()}
+
+
+def _model_in(name: str) -> str:
+    folder = Path(name).expanduser()
+    if not _saving.holds_model(folder) and (checkpoints := _saving.checkpoints(folder)):
+        console.say(f"{name} has no final model: taking {checkpoints[-1].name}.")
+        return str(checkpoints[-1])
+    return name
+
+
+def _curves_of(path: str) -> list[dict[str, Any]]:
+    folder = Path(path).expanduser()
+    is_inside_a_run = (folder / "state.json").exists() or (folder / "best.json").exists()
+    return _log.read_metrics(folder.parent if is_inside_a_run else folder)
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_nan, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _cell(result: dict[str, Any], key: str) -> str:
+    if result.get(key) is None:
+        return "-"
+    interval = result.get(f"{key}_interval")
+    return format(result[key], _NUMBERS.get(key, ".0%")) + (" ({:.0%} to {:.0%})".format(*interval) if interval else "")
+
+
+def _aligned(table: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -1,0 +1,161 @@
+"""compare.py: its statistics on paper and by simulation, and its figures against stock transformers."""
+
+import html.parser
+import itertools
+import json
+import math
+import shutil
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from reward_functions import vowels
+from test_processes import free_port
+
+import compare
+import console
+from console import UserError
+
+PROMPTS = [{"prompt": pair["prompt"]} for pair in kit.PAIRS[:12]]
+VOWELS = f"{kit.REWARDS}:vowels"
+
+
+def words(**flags):
+    unused = dict.fromkeys(["save_every", "learning_rate", "batch_size", "max_steps"])
+    return kit.arguments(
+        "compare", **unused | {"dataset": PROMPTS, "output_dir": "report", "max_new_tokens": 6} | flags
+    )
+
+
+def results(**flags):
+    compare.main(console.parse(compare.Config, words(**flags)))
+    return json.loads(Path("report/report.json").read_text())["models"]
+
+
+def test_the_statistics_on_paper():
+    assert compare.wins(torch.tensor([2, 0, -1, math.nan])).tolist() == pytest.approx(
+        [1, 0.5, 0, math.nan], nan_ok=True
+    )
+    rate, interval = compare.rate_with_interval(torch.tensor([1.0] * 14 + [0.0] * 2 + [math.nan]), torch.arange(17))
+    margin = 1.96 * math.sqrt(0.8 * 0.2 / 20)  # 16 of 20, with the four added
+    assert (rate, interval) == (14 / 16, pytest.approx([0.8 - margin, 0.8 + margin]))
+    scores = torch.tensor([[3.0, 0.0, 1.0, 7.0], [2.0, 2.0, 5.0, -1.0]])
+    for n in (1, 2, 4):
+        picks = [max(some) for row in scores.tolist() for some in itertools.combinations(row, n)]
+        assert compare.best_of(scores, n) == pytest.approx(sum(picks) / len(picks))
+    assert compare.best_of(torch.tensor([[1, 0, 0, 0]]), 2) == 0.5  # 1 - C(3, 2) / C(4, 2)
+    assert (compare.best_of_kl(1), compare.best_of_kl(8)) == (0, pytest.approx(1.204, abs=1e-3))
+    assert compare.variety(["a b a b", "a b"]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("prompts", "answers", "ties", "chance"), [(20, 1, 0, 0.9), (50, 1, 0.6, 0.6), (40, 8, 0, 0.7)]
+)
+def test_the_interval_covers_the_truth_19_times_in_20(prompts, answers, ties, chance):
+    torch.manual_seed(0)
+    truth, covered = ties / 2 + (1 - ties) * chance, 0
+    for _ in range(1000):
+        own = torch.distributions.Beta(chance, 1 - chance).sample((prompts, 1))  # a prompt's answers go together
+        outcomes = (torch.rand(prompts, answers) < own).float().masked_fill(torch.rand(prompts, answers) < ties, 0.5)
+        low, high = compare.rate_with_interval(outcomes, torch.arange(prompts)[:, None].expand_as(outcomes))[1]
+        covered += low <= truth <= high
+    assert 930 <= covered <= 990
+
+
+def test_a_gain_from_length_alone_vanishes_at_equal_length():
+    torch.manual_seed(0)
+    extra = (torch.randn(4000) * 10 + 8).round()
+    assert compare.wins(extra).mean() > 0.75
+    assert compare.rate_at_equal_length(compare.wins(extra), extra) == pytest.approx(0.5)
+    assert compare.rate_at_equal_length((torch.rand(4000) < 0.7).float(), extra) == pytest.approx(0.7, abs=0.03)
+    assert compare.rate_at_equal_length(torch.tensor([1.0, 0.5]), torch.zeros(2)) == pytest.approx(0.75)
+    assert math.isnan(compare.rate_at_equal_length(torch.ones(2), torch.ones(2)))
+
+
+def test_a_model_ties_with_itself_and_a_trained_one_wins(capsys):
+    kit.train("grpo", max_steps=12, learning_rate=0.01, kl_coef=0, batch_size=32, lr_schedule="constant")
+    first, same, trained = results(model=[kit.tiny(), kit.tiny(), "run"], reward_fn=VOWELS, best_of=4)
+    assert first == same and (same["win_rate"], same["kl"]) == (0.5, 0)
+    assert trained["win_rate_interval"][0] > 0.5 and trained["score"] > first["score"] and trained["kl"] > 0
+    assert [each["n"] for each in first["best_of"]] == [1, 2, 4]
+    assert first["best_of"][0]["score"] == pytest.approx(first["score"])
+    assert "is within the noise of" in (shown := capsys.readouterr().out) and "run beats" in shown
+
+    best, pairs = kit.read_rows("report/best.jsonl"), kit.read_rows("report/pairs.jsonl")
+    assert sum(row["score"] for row in best) / 12 == pytest.approx(trained["best_of"][-1]["score"])
+    assert all(vowels([row["chosen"]]) > vowels([row["rejected"]]) for row in pairs)
+    for script, name in (("sft", "best"), ("dpo", "pairs")):
+        assert len(kit.train(script, dataset=f"report/{name}.jsonl", output_dir=script)) == 2
+    with pytest.raises(UserError, match="would overwrite"):
+        results(model=["run"], dataset="report/pairs.jsonl")
+
+
+def test_greedy_answers_their_kl_and_the_accuracy_equal_stock_transformers():
+    kit.train("dpo", lora_rank=2, learning_rate=0.02, save_every=1)
+    for path in Path("run").glob("adapter_*"):  # as in a run that was stopped
+        path.unlink()
+    pairs = kit.load_pairs(kit.PAIRS[:12])
+    _, result = results(model=[kit.tiny(), "run"], dataset=kit.PAIRS[:12], temperature=0)
+    base, trained = kit.stock(kit.tiny()), kit.stock("run/checkpoint-2")
+
+    def log_ratio(prompt, answer):
+        return (kit.naive_logprobs(trained, prompt, answer) - kit.naive_logprobs(base, prompt, answer)).sum().item()
+
+    prompts = [kit.data.load_tokenizer(kit.tiny()).hf.encode(row["prompt"]) for row in PROMPTS]
+    answers = [
+        trained.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    assert result["kl"] == pytest.approx(sum(map(log_ratio, prompts, answers)) / 12, abs=1e-3)
+    leads = [
+        log_ratio(p.chosen.prompt, p.chosen.answer) > log_ratio(p.rejected.prompt, p.rejected.answer) for p in pairs
+    ]
+    assert result["accuracy"] == pytest.approx(sum(leads) / 12) and result["score"] is None
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_reward_model_gets_the_accuracy_of_its_training_run_on_the_same_split(lora_rank):
+    flags = {"dataset": kit.PAIRS[:40], "eval_fraction": 0.4}
+    last = kit.train("reward", lora_rank=lora_rank, **flags)[-1]
+    (result,) = results(model=["run"], **flags)
+    assert (result["accuracy"], result["longer_wins"]) == pytest.approx(
+        (last["eval/accuracy"], last["eval/longer_wins"])
+    )
+
+
+def test_another_vocabulary_gets_a_win_rate_and_no_kl():
+    _, other = results(model=[kit.tiny(), kit.tiny("gpt2", size=300)], reward_fn=VOWELS, chat=True)
+    assert other["kl"] is None and 0 < other["win_rate"] < 1
+
+
+def test_text_stays_text_in_the_page_which_fetches_nothing():
+    name, prompt = "_<b>$x^$", "</p><script>alert(1)</script><img src=x>"
+    kit.train("grpo", output_dir=name)
+    results(model=[kit.tiny(), name], dataset=[{"prompt": prompt}], reward_fn=VOWELS)
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attrs: tags.append((tag, dict(attrs))), texts.append
+    parser.feed(Path("report/report.html").read_text("utf-8"))
+    assert prompt in texts and name in texts and not {"script", "b", "a", "link"} & {tag for tag, _ in tags}
+    assert [attrs["src"][:10] for tag, attrs in tags if tag == "img"] == ["data:image"]
+
+
+def test_two_processes_give_the_same_report():
+    shutil.copytree(kit.tiny("gpt2"), "other")
+    flags = {"model": [kit.tiny(), "other"], "dataset": kit.PAIRS[:9], "reward_model": kit.tiny(labels=1)}
+    expected = results(**flags)
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+    done = kit.python(*launcher, kit.ROOT / "compare.py", *words(fsdp=True, **flags))
+    assert done.returncode == 0, done.stderr[-3000:]
+    _, result = json.loads(Path("report/report.json").read_text())["models"]
+    for key in ("score", "kl", "win_rate", "accuracy"):
+        assert result[key] == pytest.approx(expected[1][key], abs=1e-4)
