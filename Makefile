@@ -8,8 +8,7 @@ DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 .PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-sentiment figure-ppo figure-recipe
 
 demo: .venv/installed
-	$(BIN)/python dpo.py --dataset examples/pairs_train.jsonl --eval-fraction 0.1 --learning-rate 1e-4 --nll-weight 1 \
-		--num-samples 0 --save-every 0 --output-dir $(DEMO)
+	$(BIN)/python dpo.py --learning-rate 1e-4 --nll-weight 1 --num-samples 0 --save-every 0 --output-dir $(DEMO)
 	$(BIN)/python compare.py --model HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO) --dataset examples/pairs_test.jsonl \
 		--reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english --reward-label POSITIVE \
 		--max-new-tokens 24 --output-dir $(DEMO)/report

@@ -1,5 +1,6 @@
 """The command line: flags in, messages and exit status out."""
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -19,7 +20,7 @@ import tyro
 from tqdm import tqdm
 
 _Config = TypeVar("_Config")
-_GATHERED = {"--dataset", "--eval-dataset", "--columns", "--reward-fn", "--lora-targets", "--config"}
+_GATHERED = {"--dataset", "--eval-dataset", "--config"}
 _NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "track", "template_date"}  # by a new run
 _PATHS = {"model", "dataset", "eval_dataset", "chat_template", "reward_model", "reward_fn", "value_model", "ref_model"}
 
@@ -124,11 +125,13 @@ def checksum(path: Path) -> int:
 
 def parse(config_type: type[_Config], args: list[str] | None = None) -> _Config:
     """The command line, over --config FILE, over the flags of the run that --resume continues."""
-    typed, known = _by_flag(sys.argv[1:] if args is None else args), _defaults(config_type)
-    given = typed if "config" in known else _from_files(typed.pop("--config", []), known) | typed
-    if "--resume" in given and "--output-dir" in given and not set(given) & {"--model", "--dataset"}:
-        record = Path(given["--output-dir"][-1], "run.json").expanduser()
-        given = (_from_files([str(record)], known, resuming=True) if record.exists() else {}) | given
+    known = _defaults(config_type)
+    given = _by_flag(sys.argv[1:] if args is None else args, known)
+    for name in [] if "config" in known else reversed(given.pop("--config", [])):
+        given = _over(given, _from_file(name, known))
+    if "--resume" in given and given.get("--output-dir") and not set(given) & {"--model", "--dataset"}:
+        with contextlib.suppress(UserError):  # the run itself says what is wrong with its folder
+            given = _over(given, _from_file(str(Path(given["--output-dir"][-1], "run.json")), known, resuming=True))
     words = [word for flag, values in given.items() for word in _spelled(flag, values)]
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
     description = f"{sys.modules[config_type.__module__].__doc__}\n--config FILE reads flags from TOML or a run.json."
@@ -143,18 +146,27 @@ def _defaults(config_type: Any) -> dict[str, Any]:
     return defaults
 
 
-def _by_flag(args: list[str]) -> dict[str, list[str]]:
-    """A repeated flag's last value wins, but one that names files or columns gathers them all."""
+def _by_flag(args: list[str], known: dict[str, Any]) -> dict[str, list[str]]:
+    """A repeated flag's last value wins, but data sets add up."""
     values: dict[str, list[str]] = {}
     flag = ""
     for word in args:
-        if word.startswith("--") and " " not in word.partition("=")[0]:
-            flag, equals, value = word.partition("=")
-            flag = flag.replace("_", "-")
-            values[flag] = (values.get(flag, []) if flag in _GATHERED else []) + [value] * bool(equals)
-        else:
+        if word != "-h" and (not word.startswith("--") or " " in word.partition("=")[0]):
             values.setdefault(flag, []).append(word)
+            continue
+        flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-")
+        before = values.get(flag, [])
+        if before and flag not in _GATHERED and isinstance(known.get(flag[2:].replace("-", "_")), list):
+            warn(f"{flag} comes twice, and {' '.join(before)} is dropped. To have all, list them after one {flag}.")
+        values[flag] = before * (flag in _GATHERED) + [value] * bool(equals)
     return values
+
+
+def _over(given: dict[str, list[str]], stored: dict[str, list[str]]) -> dict[str, list[str]]:
+    if "--epochs" in given:  # which a stored --max-steps would overrule
+        stored.pop("--max-steps", None)
+    return stored | given
 
 
 def _spelled(flag: str, values: list[str]) -> list[str]:
@@ -163,37 +175,35 @@ def _spelled(flag: str, values: list[str]) -> list[str]:
     return [flag, *values] if flag else values
 
 
-def _from_files(names: list[str], known: dict[str, Any], resuming: bool = False) -> dict[str, list[str]]:
+def _from_file(name: str, known: dict[str, Any], resuming: bool = False) -> dict[str, list[str]]:
+    try:
+        text = Path(name).expanduser().read_text("utf-8-sig")
+        content = json.loads(text) if name.endswith(".json") else tomllib.loads(text)
+        is_record = resuming or isinstance(content.get("flags"), dict)
+        stored = dict(content["flags"] if is_record else content)
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"--config {name}: cannot read it as TOML or a run.json ({first_line(error)}).") from None
     words: dict[str, list[str]] = {}
-    for name in names:
-        try:
-            text = Path(name).expanduser().read_text("utf-8-sig")
-            content = json.loads(text) if name.endswith(".json") else tomllib.loads(text)
-            is_record = isinstance(content.get("flags"), dict)
-        except (OSError, ValueError, AttributeError) as error:
-            hint = "Repeat the run's first command." if resuming else "It must be TOML or a run.json, in UTF-8."
-            raise UserError(f"cannot read flags from {name} ({first_line(error)}). {hint}") from None
-        for key, value in (content["flags"] if is_record else content).items():
-            key = key.lstrip("-").replace("-", "_")
-            if key not in known and not resuming:
-                raise UserError(
-                    f"--config {name}: this script has no flag {flag_name(key)}. Flags stand outside any [table]."
-                )
-            is_default = value is False or (value in (None, []) and not known.get(key))
-            if key in known and not is_default and not (is_record and key in _NOT_INHERITED and not resuming):
-                values = [] if value is True else value if isinstance(value, list) else [value]
-                started_in = content.get("folder") if is_record else None
-                words[flag_name(key)] = [_word(each, started_in if key in _PATHS else None) for each in values]
+    for key, value in ((key.lstrip("-").replace("-", "_"), value) for key, value in stored.items()):
+        if key not in known and not resuming:
+            raise UserError(
+                f"--config {name}: this script has no flag {flag_name(key)}. Flags stand outside any table."
+            )
+        if key not in known or value == known[key] or (is_record and key in _NOT_INHERITED and not resuming):
+            continue
+        if isinstance(value, bool):
+            words[flag_name(key if value else f"no_{key}")] = []
+        else:
+            started_in = content.get("folder") if is_record and key in _PATHS else None
+            words[flag_name(key)] = [
+                _word(each, started_in) for each in (value if isinstance(value, list) else [value])
+            ]
     return words
 
 
 def _word(value: Any, started_in: str | None) -> str:
     """A stored relative path means the folder that its run was started in."""
-    if (
-        started_in
-        and started_in != os.getcwd()
-        and Path(started_in, value.rpartition(".py:")[0] + ".py" if ".py:" in value else value).exists()
-    ):
+    if started_in and started_in != os.getcwd() and Path(started_in, re.sub(r"(?<=\.py):\w+$", "", value)).exists():
         return str(Path(started_in, value))
     return json.dumps(value) if isinstance(value, dict) else str(value)
 

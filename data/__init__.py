@@ -11,8 +11,9 @@ from data._dataset import Dataset
 from data._flags import Flags
 from data._judging import encoded_for, holds_pairs, pairs_to_judge, prompts_to_judge
 from data._load import load_pairs, load_prompts, load_texts
-from data._tokens import Tokenizer, base_model
-from data._tokens import load as load_tokenizer
+from data._tokenizer_loading import base_model
+from data._tokenizer_loading import load as load_tokenizer
+from data._tokens import Tokenizer
 
 __all__ = [
     "Dataset",

@@ -20,7 +20,6 @@ from console import UserError
 MAX_ROW_CHARS = 4_000_000
 MAX_NESTING = 64
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-_MESS = 0.2
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -111,7 +110,7 @@ def _encoding(path: Path) -> str:
         sample = list(itertools.islice(lines, 200))
     if not sample or any(line.decode(errors="ignore").encode() == line for line in sample):
         return "utf-8"
-    match = charset_normalizer.from_bytes(b"".join(sample), cp_isolation=["cp1252"], threshold=_MESS).best()
+    match = charset_normalizer.from_bytes(b"".join(sample), cp_isolation=["cp1252"]).best()
     return match.encoding if match else "utf-8"
 
 

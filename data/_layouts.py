@@ -135,6 +135,9 @@ class Layout:
                 raise UserError(f"--columns {name}={column}: no such column. The columns are: {', '.join(raw)}.")
         layouts = [names for names in _LAYOUTS[self._kind] if set(names) <= set(found)]
         has_answer = "completion" in found or "text" in found or {"chosen", "rejected"} <= set(found)
+        if "messages" in found and self._kind == "texts":
+            chat = _values.text_or_chat(_values.chat_from_text(raw[found["messages"]], "messages"), found["messages"])
+            has_answer |= isinstance(chat, list) and any(message["role"] == "assistant" for message in chat[-1:])
         if not layouts or (self._kind == "texts" and not has_answer and "chosen" not in self._mapped):
             verdicts = _verdicts.Verdicts(raw, self._mapped, self._winner_values, self._answer_order)
             if verdicts.columns:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -98,15 +99,21 @@ class Model(nn.Module):
 
     def bytes_per_token(self) -> int:
         """A generous estimate of what a backward pass keeps."""
-        config = self.core.config.get_text_config()
-        hidden, layers = self.core.get_input_embeddings().weight.shape[1], config.num_hidden_layers
-        attended = config.num_attention_heads * (getattr(config, "head_dim", None) or 0)
-        experts = (getattr(config, "num_experts_per_tok", None) or 1) * (
-            getattr(config, "moe_intermediate_size", None) or 0
+        hidden, layers = self.core.get_input_embeddings().weight.shape[1], self._size("num_hidden_layers")
+        attended = max(hidden, self._size("num_attention_heads") * self._size("head_dim"))
+        experts = self._size("num_experts_per_tok") * (
+            self._size("moe_intermediate_size") or self._size("intermediate_size")
         )
-        inner = max(getattr(config, "intermediate_size", None) or 4 * hidden, experts)
-        layer = (24 * max(hidden, attended) + 6 * inner) * self.compute_dtype.itemsize
+        layer = (
+            24 * attended + 6 * max(self._size("intermediate_size") or 4 * hidden, experts)
+        ) * self.compute_dtype.itemsize
         return 4 * hidden * layers + 3 * layer if self.core.is_activation_checkpointing else (layers + 2) * layer
+
+    def _size(self, name: str) -> int:
+        """From the config: the largest if the layers differ, and 0 if the model has no such thing."""
+        config = self.core.config.get_text_config()
+        layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+        return int(max(np.max(getattr(each, name, None) or 0) for each in layers))
 
 
 def _before_answer(batch: Batch) -> Tensor:
@@ -169,7 +176,10 @@ class Policy(Model):
         if beside is not None and not of_logits:
             raise ValueError("`beside` names a second model for `of_logits`, which is missing")
         targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
-        has_room = 2**34 < self.free_memory() < math.inf and not of_logits
+        device = self.core.device
+        has_room = (
+            device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**34 and not of_logits
+        )
         size = max(1, _LOGITS_PER_CHUNK * (4 if has_room else 1) // self.core.get_input_embeddings().weight.shape[0])
         with self.autocast():
             sources = [] if beside is None else [parallel.Workers.unwrap(beside)._as_constant(batch)]
@@ -250,11 +260,13 @@ class Policy(Model):
         """Half of a card's free memory. The plain sampler also reads that many tokens in one pass, so it gets fewer."""
         if is_plain or self.free_memory() == math.inf:
             return 2**14 if self.core.device.type == "cpu" else 2**16
-        config = self.core.config.get_text_config()
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-        size = size or config.hidden_size // config.num_attention_heads
-        return int(self.free_memory() / 2 / (2 * config.num_hidden_layers * heads * size * self.compute_dtype.itemsize))
+        return int(self.free_memory() / 2 / self.cache_bytes_per_token())
+
+    def cache_bytes_per_token(self) -> int:
+        heads = self._size("num_attention_heads")
+        size = self._size("qk_head_dim") or self._size("head_dim") or self._size("hidden_size") // heads
+        per_layer = 2 * (self._size("num_key_value_heads") or heads) * size * self.compute_dtype.itemsize
+        return self._size("num_hidden_layers") * per_layer
 
 
 class Scorer(Model):

@@ -23,6 +23,7 @@ from models import _attention, _head, _packing
 from models._packing import send
 
 _PROMPT_TOKENS = 8192  # read in one pass
+_last_graph: list[Any] = []  # the next takes over its memory: a recording cannot reclaim any that is cached
 
 
 def plainly(policy: Any, prompts: list[list[int]], draws: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -160,12 +161,13 @@ def _as_graph(step: Callable[[], None]) -> Callable[[], None]:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(*(last.pool() for last in _last_graph), capture_error_mode="thread_local")
         try:
             step()
         finally:
             graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
+    _last_graph[:] = [graph]
     return graph.replay
 
 

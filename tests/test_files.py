@@ -57,7 +57,7 @@ FILES = {
 
 
 def read(name, **flags):
-    decode = data._tokens.load(kit.tiny()).decode
+    decode = data.load_tokenizer(kit.tiny()).decode
     pairs = kit.load_pairs(name, **flags)
     return [(decode(pair.chosen.ids[:-1]), decode(pair.rejected.ids[:-1]), pair.margin) for pair in pairs]
 
