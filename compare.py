@@ -220,15 +220,14 @@ def main(config: Config) -> None:
             report.add(judge_pairs(lead(scorer, own_pairs, workers), own_pairs))
             del scorer
         else:
-            policy, result = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model")), {}
+            policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
             if index == policies[0]:
                 baseline = policy
             ours = answer(policy, baseline, prompts, rewards, config, workers) if prompts else {}
             leads = lead(policy, pairs, workers) if pairs and models.reads_ids_of(policy, baseline) else None
             if index == policies[0]:
                 first_answers, first_leads = ours, leads
-            if ours:
-                result |= judge_answers(ours, first_answers, config)
+            result = judge_answers(ours, first_answers, config) if ours else {}
             if pairs and leads is not None and first_leads is not None:
                 result |= judge_pairs(leads - first_leads, pairs)
             report.add(result, ours)

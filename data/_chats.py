@@ -90,7 +90,10 @@ class Chats:
             spans = [(starts[0], len(text))]
         else:
             text = self._terminated(text, starts[-1], chat[-1])
-            ends = [self._end(text, *gap, chat[index]) for index, *gap in zip(turns, starts, starts[1:], strict=False)]
+            ends = [
+                self._end(text, start, limit, chat[i])
+                for i, start, limit in zip(turns, starts, starts[1:], strict=False)
+            ]
             spans = list(zip(starts, [*ends, len(text)], strict=True))
             self._check_kept(chat, options, text, dict(zip(turns, spans, strict=True)), row.notes)
         if row.is_started and turns[0] == first:
@@ -162,8 +165,8 @@ class Chats:
                 if index == turns[-1] and not for_scorer and anchor and anchor in text:
                     text = before + anchor + _as_at_inference(header, text.rpartition(anchor)[2])
         pieces, anchors, length = _ANCHOR.split(text), {}, 0
-        for piece, index in zip(pieces[::2], pieces[1::2], strict=False):
-            anchors[int(index)] = length = length + len(piece)
+        for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
+            anchors[int(number)] = length = length + len(piece)
         text = "".join(pieces[::2])
         if lost := [index for index in turns if index not in anchors]:
             raise UserError(

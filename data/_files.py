@@ -89,7 +89,9 @@ def read(
             else:
                 yield from _table(path, file, start, is_column, note)
     except (UnicodeError, LookupError) as error:
-        raise UserError(f"{path}: not {encoding} text ({console.first_line(error)}). Set --encoding.") from None
+        raise UserError(
+            f"{path}: cannot decode it ({console.first_line(error)}). Set --encoding, as in: cp1251"
+        ) from None
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path}: cannot read the file ({console.first_line(error)}).") from None
 

@@ -103,7 +103,7 @@ class Tokenizer:
         self._find_stops()
         text = str(source) + self._dialect.sample
         needed = re.findall(r"<[|｜][^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>", self._dialect.sample)
-        needed += re.findall(r"<\|\w+\|>", text)
+        needed += re.findall(r"<\|\w+\|?>|<\w+\|>", text)
         self.hf.add_tokens(sorted(set(needed) - set(self.hf.get_added_vocab())), special_tokens=True)
         if donor:
             self.hf.add_tokens(

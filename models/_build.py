@@ -43,9 +43,10 @@ def load_reference(
 
 
 def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
-    """One may have more tokens at its end."""
-    ours, theirs = one.hf.get_vocab().items(), other.hf.get_vocab().items()
-    return ours <= theirs or theirs <= ours
+    """But for added tokens at the end of one."""
+    smaller, larger = sorted((one.hf, other.hf), key=len)
+    ours, theirs = smaller.get_vocab().items(), larger.get_vocab().items()
+    return ours <= theirs and theirs - ours <= larger.get_added_vocab().items()
 
 
 def reads_ids_of(model: Policy, other: Policy) -> bool:

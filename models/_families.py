@@ -23,7 +23,8 @@ def check_quantized(config: Any, name: str, flags: Flags, stays_frozen: bool, is
 
 def classifier_class(config: Any) -> Any:
     """transformers' own, or for a language model that has none, the same head on its trunk."""
-    kind, remote = type(config), getattr(config, "auto_map", {})
+    kind: Any = type(config)
+    remote = getattr(config, "auto_map", {})
     has_own = (
         kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in remote
     )
@@ -33,7 +34,7 @@ def classifier_class(config: Any) -> Any:
 
 
 @functools.cache
-def _with_score_head(language_model: Any, config_class: type) -> type:
+def _with_score_head(language_model: Any, config_class: Any) -> type:
     from transformers.modeling_layers import GenericForSequenceClassification
 
     family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))

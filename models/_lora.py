@@ -72,7 +72,8 @@ def add_adapter(
 
 def _adaptable(model: Any, targets: list[str]) -> list[str]:
     """peft matches by a name's end, and refuses a match that is no plain layer, such as one in a vision tower."""
-    kinds, kept = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, transformers.pytorch_utils.Conv1D), []
+    kinds = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, transformers.pytorch_utils.Conv1D)
+    kept: list[str] = []
     for target in targets:
         matches = {name: layer for name, layer in model.named_modules() if f".{name}".endswith(f".{target}")}
         plain = [name for name, layer in matches.items() if isinstance(layer, kinds)]

@@ -80,7 +80,8 @@ class Model(nn.Module):
 
     def _routing(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """How often each expert is picked, and its probability, summed over a row's tokens and the layers: (N, E)."""
-        inputs, config = self.inputs(batch) | {"output_router_logits": True}, self.core.config.get_text_config()
+        inputs, config = self.inputs(batch), self.core.config.get_text_config()
+        inputs["output_router_logits"] = True
         with self.autocast():
             layers = self.core.base_model(**inputs, use_cache=False).router_logits
         probabilities = torch.stack(layers).float().softmax(-1).unflatten(1, inputs["input_ids"].shape)

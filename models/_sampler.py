@@ -161,7 +161,7 @@ def _as_graph(step: Callable[[], None]) -> Callable[[], None]:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        graph.capture_begin(*(last.pool() for last in _last_graph), capture_error_mode="thread_local")
+        graph.capture_begin(_last_graph[0].pool() if _last_graph else None, capture_error_mode="thread_local")
         try:
             step()
         finally:

@@ -11,8 +11,8 @@ import console
 from console import UserError
 from runtime import _log, _record, _saving
 
-_WRITTEN = ("README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES)
-_WRITTEN += ("chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+_WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
+_WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
 
 
 class Folder:

@@ -31,7 +31,8 @@ class Watch:
         self._is_over, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Watch:
-        self._start, self._handlers = time.monotonic(), {}
+        self._start = time.monotonic()
+        self._handlers: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             numbers = [
                 n for n in (signal.SIGINT, signal.SIGTERM) if n == signal.SIGINT or callable(signal.getsignal(n))

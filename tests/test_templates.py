@@ -123,6 +123,11 @@ def test_what_a_template_loses_is_named():
     assert notes == {"the chat template drops the reasoning of earlier turns"}
 
 
+def test_gemmas_turn_tokens_are_added_with_its_template():
+    tokenizer = data.load_tokenizer(kit.tiny(), template=str(FOLDER / "gemma4.jinja"))
+    assert encoded(tokenizer, chat("Q"), [call("OBAN")], tools=TOOLS)[1].endswith("<tool_call|><|tool_response>")
+
+
 def test_a_row_cannot_replace_the_template():
     with pytest.raises(UserError, match="data is never run as a template"):
         kit.preview("sft", [{"messages": chat("a", "b"), "chat_template_kwargs": {"chat_template": "{{ 1/0 }}"}}])
