@@ -125,7 +125,9 @@ class Layout:
         present = {normal(column): column for column in reversed(raw)}
         found = {name: present[n] for name, names in self._names.items() for n in reversed(names) if n in present}
         for name in ("context", "history"):  # alone, either is the prompt
-            if name in found and not {"prompt", "messages"} & set(found) and not is_empty(raw[found[name]]):
+            value = _values.from_text(raw[found[name]]) if name in found else None
+            are_pairs = isinstance(value, list) and any(isinstance(turn, list | tuple) for turn in value)
+            if not ({"prompt", "messages"} & set(found) or is_empty(value) or are_pairs):
                 found["prompt"] = found.pop(name)
         return found
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import kit
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from test_layouts import BAD, GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER
 from test_tokens import chat, tokenizer_with
@@ -227,6 +227,7 @@ def test_a_marker_in_any_field_of_any_layout_is_trained_in_the_prompt_or_named(c
     source = data.Flags(kit.write_rows([row]), **flags)
     capsys.readouterr()
     load = {"sft": data.load_texts, "dpo": data.load_pairs, "grpo": lambda *args: data.load_prompts(*args, 4)}[script]
+    assume(not (isinstance(row.get("input"), dict) and "question" in row))  # two prompts, which is refused
     (example,) = load(source, tokenizer)[0]
     seen = tokenizer.decode(example.chosen.ids + example.rejected.ids if script == "dpo" else example.ids)
     notes = capsys.readouterr().out.partition("\n")[2]
@@ -236,4 +237,5 @@ def test_a_marker_in_any_field_of_any_layout_is_trained_in_the_prompt_or_named(c
             *["the answers that lost"] * ("response_b" in columns),
             *["are left out"] * ("messages" in columns),
         ]
+        names += ["the prompt is left out"] * bool({"prompt", "question", "context", "input", "history"} & set(columns))
         assert marker in seen or any(name in notes for name in names)
