@@ -18,6 +18,7 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; 
 .wide { overflow-x: auto; margin: 1rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .35rem .7rem; border-bottom: 1px solid #d8dee4; text-align: right; white-space: nowrap }
+th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
 tr > :first-child { text-align: left; white-space: normal; min-width: 10rem }
 img { max-width: 100% }
 section { border: 1px solid #d8dee4; border-radius: 6px; margin: 1rem 0 }

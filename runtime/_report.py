@@ -87,8 +87,10 @@ class Report:
                 low, high = result["win_rate_interval"]
                 verdict = "beats" if low > 0.5 else "loses to" if high < 0.5 else "is within the noise of"
                 lines.append(f"{name} {verdict} {baseline}.")
-                if low > 0.5 and (result["win_rate_at_equal_length"] or 0) < 0.5 + (result["win_rate"] - 0.5) / 2:
-                    lines[-1] += " Much of that goes with the answers' length, so read some."
+                if low > 0.5 and (equal := result["win_rate_at_equal_length"]) is None:
+                    lines[-1] += " One side is always the longer, so length may be part of that."
+                elif low > 0.5 and equal < 0.5 + (result["win_rate"] - 0.5) / 2:
+                    lines[-1] += " Over half of that gain goes with the answers' length."
             if result.get("accuracy") is not None and (index != first or result["accuracy"] != 0.5):
                 (low, high), rule = result["accuracy_interval"], max(result["longer_wins"], 1 - result["longer_wins"])
                 verdict = "better than chance" if low > 0.5 else "worse than chance" if high < 0.5 else ""
