@@ -83,8 +83,10 @@ class Model(nn.Module):
         inputs, config = self.inputs(batch), self.core.config.get_text_config()
         inputs["output_router_logits"] = True
         with self.autocast():
-            layers = self.core.base_model(**inputs, use_cache=False).router_logits
-        probabilities = torch.stack(layers).float().softmax(-1).unflatten(1, inputs["input_ids"].shape)
+            output = self.core.base_model(**inputs, use_cache=False)
+        # FSDP gathers a layer's weights when a gradient reaches its output, so one has to reach the last.
+        logits = torch.stack(output.router_logits).float() + 0 * output.last_hidden_state[0, 0, 0]
+        probabilities = logits.softmax(-1).unflatten(1, inputs["input_ids"].shape)
         top = probabilities.topk(config.num_experts_per_tok).indices
         picks, is_real = torch.zeros_like(probabilities).scatter(-1, top, 1), inputs["attention_mask"][..., None]
         return (picks * is_real).sum((0, 2)).cpu(), (probabilities * is_real).sum((0, 2)).cpu()

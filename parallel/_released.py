@@ -12,9 +12,10 @@ class ImplicitSplit:
     def micro_batches(
         self: Any, items: Sequence[Any], sizes: Sequence[int] | None = None, budget: int = 1
     ) -> Iterator[list[Any]]:
-        split = self.split(items, sizes, budget)
-        yield from split
-        self._last_split = split
+        if len(items):
+            self._last_split = split = self.split(items, sizes, budget)
+            yield from split
+            self._last_split = split  # again, in case another has run inside it
 
     def backward(self: Any, loss: Tensor) -> None:
         if self.open_splits:

@@ -31,10 +31,10 @@ class Report:
         self._folder = Path(output_dir or default).expanduser()
         self._results: list[dict[str, Any]] = []
         self._answers: dict[int, dict[str, Any]] = {}
-        earlier = (_saving.json_if_ours(self._folder / "report.json") or {}).get("files", [])
+        self._ours = (_saving.json_if_ours(self._folder / "report.json") or {}).get("files", [])
         inputs = [Path(name).resolve() for name in [*source.datasets, *source.eval_dataset]]
         for path in (self._folder / name for name in _FILES):
-            if path.exists() and (path.name not in earlier or path.resolve() in inputs):
+            if path.exists() and (path.name not in self._ours or path.resolve() in inputs):
                 raise UserError(f"A report would overwrite {path}. Choose another --output-dir.")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -60,9 +60,9 @@ class Report:
             texts["report.html"] = _page.render(tables, verdicts, self._results, runs, rows)
             facts = {"models": self._results, "verdicts": verdicts, "prompts": len(prompts), "flags": flags}
             with _saving.explained(self._folder):
-                for name in _FILES[1:]:
-                    (self._folder / name).unlink(missing_ok=True)  # an earlier report's
-                _saving.write_json(self._folder / "report.json", facts | {"files": ["report.json", *texts]})
+                _saving.write_json(
+                    self._folder / "report.json", facts | {"files": sorted({"report.json", *texts, *self._ours})}
+                )
                 for name, text in texts.items():
                     (self._folder / name).write_text(text, "utf-8", "backslashreplace")
             console.say(f"\nwrote {', '.join(str(self._folder / name) for name in ['report.json', *texts])}")

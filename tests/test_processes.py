@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
+import transformers
 from test_resume import assert_same_run
 
 pytestmark = pytest.mark.xdist_group("processes")
@@ -122,6 +124,29 @@ def test_sharded_sampling_gathers_each_layer_once(launched):
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 def test_kill_and_resume(mode, launched):
     assert_same_run(launched / f"killed-{mode}", launched / f"ppo-{mode}")
+
+
+def test_bf16_shards_of_a_bf16_model_and_a_routers_loss():
+    shutil.copytree(kit.tiny("qwen3_moe"), "moe")
+    transformers.AutoConfig.from_pretrained("moe", output_router_logits=True, router_aux_loss_coef=1.0).save_pretrained(
+        "moe"
+    )
+    half = {"model": kit.tiny("qwen2", dtype=torch.bfloat16), "precision": "bf16", "fsdp": True, "save_every": 1}
+    jobs = [("ppo", half | {"reward_model": kit.tiny(labels=1)}), ("grpo", half | {"lora_rank": 2})]
+    jobs += [("sft", {"model": "moe", "fsdp": fsdp, "max_grad_norm": 0}) for fsdp in (False, True)]
+    kit.write_rows(kit.PAIRS[:9], "nine.jsonl")
+    done = torchrun(
+        [(script, flags | {"dataset": "nine.jsonl", "output_dir": str(n)}) for n, (script, flags) in enumerate(jobs)]
+    )
+    assert done.returncode == 0 and "slower" not in done.stdout, done.stdout[-2000:] + done.stderr[-4000:]
+    for folder in "01":
+        first = kit.read_rows(f"{folder}/metrics.jsonl")[0]
+        assert first["kl"] == 0 and first["sampler_gap"] < 0.05
+        assert {weight.dtype for weight in kit.weights(folder).values()} == {torch.float32}
+    with kit.gradients() as seen:
+        kit.train("sft", model="moe", dataset="nine.jsonl", max_grad_norm=0)
+    for folder in "23":
+        torch.testing.assert_close(torch.load(f"{folder}-0.pt")["gradient"], seen[0], atol=1e-5, rtol=1e-4)
 
 
 def test_accelerate_launch_as_two_nodes():
