@@ -1,6 +1,7 @@
 """A field's value as what it is meant to be: text, a chat, a number, or yes and no."""
 
 import ast
+import functools
 import json
 import math
 import re
@@ -24,6 +25,7 @@ class Unusable(Exception):
     """A well-formed row that cannot be trained on. It is dropped, and counted under this reason."""
 
 
+@functools.lru_cache(1024)
 def normal(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
