@@ -115,12 +115,6 @@ class Batch:
         sizes.shared = [0, *(starts * repeats).tolist()[1:]]
         return sizes
 
-    def sampler_gap(self, logprobs: Tensor) -> dict[str, float]:
-        """For the log: how far the sampler's log-probs are from these (N, T), in nats a token, if they are known."""
-        if self.sampled is None:
-            return {}
-        return {"sampler_gap": (logprobs[self.answer_mask] - self.sampled).abs().mean().item()}
-
     def __getitem__(self, rows: list[int]) -> Batch:
         """Some rows at the same width, so that their outputs line up with the whole batch's."""
         return Batch(self.input_ids[rows], self.attention_mask[rows], self.scored[rows], self.answer_mask[rows])

@@ -235,7 +235,8 @@ def main(config: Config) -> None:
                 results = forward(policy, reference, micro_batch, mean_length, config)
                 split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
                 split.keep(**results)
-            run.log(models.balance_routers(policy, workers, common.collate_pairs(pairs)))  # if an MoE model asks
+            routers = models.balance_routers(policy, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
+            run.log(routers)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

@@ -228,7 +228,7 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, is_scored: Tens
     return metrics | {
         "entropy": -old_logprobs[mask & is_scored[:, None]].mean().item(),  # estimated from the samples
         "equal_groups": (advantages.view(groups.shape) == 0).all(1).float().mean().item(),
-        **batch.sampler_gap(old_logprobs),
+        **models.sampler_gap(batch, old_logprobs),
     }
 
 

@@ -238,7 +238,7 @@ def estimate_advantages(
         "kl_coef": kl_coef,
         "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
         "explained_variance": 1 - unexplained.item(),
-        **batch.sampler_gap(logprobs),
+        **models.sampler_gap(batch, logprobs),
     }
 
 

@@ -160,7 +160,8 @@ def main(config: Config) -> None:
                 results = forward(model, micro_batch, config)
                 split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
                 split.keep(**results)
-            run.log(models.balance_routers(model, workers, common.collate_pairs(pairs)))  # if an MoE model asks
+            routers = models.balance_routers(model, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
+            run.log(routers)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

@@ -125,7 +125,8 @@ def main(config: Config) -> None:
                 loss = sft_loss(logprobs, tokens)
                 split.backward(loss.sum())
                 split.keep(loss=loss)
-            run.log(models.balance_routers(policy, workers, common.collate(sequences)))  # if an MoE model asks
+            routers = models.balance_routers(policy, workers, common.collate(sequences))  # an MoE's extra gradient
+            run.log(routers)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

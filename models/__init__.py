@@ -24,7 +24,7 @@ from models._flags import Flags
 from models._loading import merged
 from models._networks import Model, Policy, Scorer
 from models._routers import balance_routers
-from models._sampling import sample, sample_answers
+from models._sampling import sample, sample_answers, sampler_gap
 
 __all__ = [
     "Flags",
@@ -44,4 +44,5 @@ __all__ = [
     "reads_ids_of",
     "sample",
     "sample_answers",
+    "sampler_gap",
 ]

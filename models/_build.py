@@ -92,9 +92,8 @@ def load_reward_model(name: str, label: str | None, flags: Flags, workers: Worke
 def frozen_copy(model: _Model) -> _Model:
     """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    if (
-        getattr(model.hf, "awaits_sharding", False) and not model.is_sharded
-    ):  # each will be copied shard by shard, so the host needs no second one
+    if getattr(model.hf, "awaits_sharding", False) and not model.is_sharded:
+        # Each will be copied shard by shard, so the host needs no second one.
         shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     shared[id(model.tokenizer)] = model.tokenizer
     return copy.deepcopy(model, shared).requires_grad_(False).eval()

@@ -69,9 +69,10 @@ class Model(nn.Module):
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """For the next plain, padded call."""
-        width, device = max(batch.sizes), self.core.device
+        lengths = batch.attention_mask.sum(1)
+        width, device = int(lengths.max()), self.core.device
         for layer in self._long_ropes:
-            layer.long_rows = send([size > layer.limit for size in batch.sizes], device, torch.bool)
+            layer.long_rows = send(lengths > layer.limit, device, torch.bool)
         padded = {name: send(getattr(batch, name)[:, :width], device) for name in ("input_ids", "attention_mask")}
         return padded | self.options
 

@@ -16,7 +16,8 @@ def balance_routers(model: Any, workers: Workers, batch: Batch) -> dict[str, flo
     config = workers.unwrap(model).core.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
         return {}
-    rows, sizes = range(len(batch.sizes)), [max(batch.sizes)] * len(batch.sizes)
+    rows = range(len(batch.input_ids))
+    sizes = [max(batch.sizes)] * len(rows)
 
     def routing(some: list[int]) -> tuple[Tensor, Tensor]:
         return model(batch[some], routing=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import Response, Tokens
+from common import Batch, Response, Tokens
 from parallel import Workers
 
 _CACHE_TOKENS = 16  # times --micro-batch-tokens: a KV cache is far smaller than a backward pass's activations
@@ -31,6 +31,13 @@ def sample(
     return [
         Response(ids[:n], each[:n]) for ids, each, n in zip(tokens.tolist(), logprobs.tolist(), lengths, strict=True)
     ]
+
+
+def sampler_gap(batch: Batch, logprobs: Tensor) -> dict[str, float]:
+    """For the log: how far the sampler's log-probs are from these (N, T), in nats a token, if they are known."""
+    if batch.sampled is None:
+        return {}
+    return {"sampler_gap": (logprobs[batch.answer_mask] - batch.sampled).abs().mean().item()}
 
 
 def _uniforms(count: int, length: int, workers: Workers) -> Tensor:

@@ -99,8 +99,8 @@ def test_sampling_folds_lora_in_and_leaves_the_model_as_it_was(kind):
     (response,) = models.sample(policy, parallel.Workers(parallel.Flags()), [[5, 6]], 6)
     assert not calls
     batch = common.collate([Tokens.join([5, 6], response)])
-    assert batch.sampler_gap(policy(batch))["sampler_gap"] < 1e-5 and calls
-    assert batch.sampler_gap(policy(batch) + 0.5)["sampler_gap"] == pytest.approx(0.5)
+    assert models.sampler_gap(batch, policy(batch))["sampler_gap"] < 1e-5 and calls
+    assert models.sampler_gap(batch, policy(batch) + 0.5)["sampler_gap"] == pytest.approx(0.5)
 
 
 def test_the_work_to_launch_does_not_grow_and_only_results_are_waited_for():
