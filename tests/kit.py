@@ -119,13 +119,14 @@ def _wordpiece():
 
 
 @functools.cache
-def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, **tokenizer_options):
+def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, layers=None, **tokenizer_options):
     """The folder of a random model: a language model, or a classifier if it has labels. Do not write to it."""
     tokenizer = _wordpiece() if kind == "distilbert" else make_tokenizer(**tokenizer_options)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
     ids["pad_token_id"] = tokenizer.pad_token_id if labels or kind == "gemma4" else None
     options, own = copy.deepcopy(_CONFIGS[kind]), ids | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
     options.get("text_config", options).update(own, **({"max_position_embeddings": longest} if longest else {}))
+    options |= {"num_hidden_layers": layers} if layers else {}
     config = transformers.AutoConfig.for_model(kind, **options, **({"num_labels": labels} if labels else {}))
     auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
     auto = transformers.AutoModelForImageTextToText if "text_config" in options else auto

@@ -28,7 +28,7 @@ sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 import records
 
 BLOCKS = {f"{page}-{index}": block for page in sorted(PAGES) for index, block in enumerate(blocks(page, "sh"))}
-_BASE = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-1b-deduped"]
+_BASE = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-1b-deduped"]
 _CHAT = [f"Qwen/Qwen2.5-{size}" for size in ("0.5B", "0.5B-Instruct", "7B-Instruct", "Coder-0.5B")]
 _PROBLEMS = [{"question": f"What is {number} and 1?", "answer": f"#### {number + 1}"} for number in range(32)]
 _PAIRS = kit.PAIRS[:48]
@@ -61,6 +61,7 @@ def stand_in_for_the_world(block):
     """A folder with a Hub id's name is loaded in its place."""
     folders = dict.fromkeys(_BASE, kit.tiny("gpt2", template=None)) | {"examples": kit.ROOT / "examples"}
     folders |= dict.fromkeys([*_CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct"], kit.tiny(longest=2048))
+    folders["distilbert/distilgpt2"] = kit.tiny("gpt2", layers=6, template=None)  # its configs name layers
     folders["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = sentiment_classifier()
     written = re.findall(r"--output-dir (\S+)", block)
     for name in dict.fromkeys(re.findall(r"runs/[\w/]+", block)):
