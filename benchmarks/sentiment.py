@@ -102,7 +102,7 @@ def plot() -> None:
         groups.setdefault(f"{record['script']} {record['flags']}".strip(), []).append(record)
     figures = {name: Figure(figsize=(11, 3.4), layout="constrained") for name in ("", "_ppo", "_grpo")}
     frontier, best = figures[""].subplots(), records.read("sentiment_best_of")[-1]
-    frontier.plot(best["kl"], best["pass"], ".-", color="grey", label="best of 1 to 32, untrained")
+    frontier.plot(best["kl"], best["pass"], ".-", color="black", label="best of 1 to 32, untrained")
     panels = {script: figures[f"_{script}"].subplots(1, 3) for script in ("ppo", "grpo")}
 
     print("| Run | Positive | KL | Distinct bigrams |\n|---|---|---|---|")
