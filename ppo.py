@@ -86,6 +86,8 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
     top_p: Share = 1.0
     """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
+    entropy_coef: NonNegative = 0.0
+    """What a nat of entropy earns, in units of score. Like the KL it is in the reward, so it also pays for length."""
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
@@ -234,7 +236,8 @@ def estimate_advantages(
     """Put the KL into the reward, and turn rewards into advantages. Also gives metrics."""
     mask = batch.answer_mask
     logprobs, values, kl = measure(learner, batch, config)
-    advantages = gae(token_rewards(scores, kl, mask, kl_coef), values, mask, config.gamma, config.gae_lambda)
+    rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
+    advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
     unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
     return Experience(batch, logprobs, values, whiten(advantages, mask), returns), {

@@ -55,12 +55,13 @@ def test_the_kl_coefficient_adapts_only_with_a_target():
     assert [line["kl_coef"] for line in kit.train("ppo", kl_coef=1, kl_target=6, output_dir="adaptive")] == [1, 0.98]
 
 
-@pytest.mark.parametrize("padding", [1, 16])
-def test_an_update_equals_a_naive_one(padding, monkeypatch):
+@pytest.mark.parametrize(("padding", "entropy_coef"), [(1, 0), (16, 0), (16, 0.2)])
+def test_an_update_equals_a_naive_one(padding, entropy_coef, monkeypatch):
     collate = common.collate
     monkeypatch.setattr(common, "collate", lambda sequences: collate(sequences, 7, padding))
     policy_folder, critic_folder = kit.tiny("gpt2"), kit.tiny("gpt2", labels=1)
     flags = {"ppo_epochs": 1, "num_minibatches": 1, "max_grad_norm": 0, "temperature": 0.7, "kl_coef": 0.3}
+    flags |= {"entropy_coef": entropy_coef}
     config = kit.configure("ppo", model=policy_folder, value_model=critic_folder, micro_batch_tokens=8, **flags)
     learner = ppo.build(config)
     policy, reference, critic = kit.stock(policy_folder), kit.stock(policy_folder), kit.stock(critic_folder, True)
@@ -75,8 +76,9 @@ def test_an_update_equals_a_naive_one(padding, monkeypatch):
         states = critic.transformer(torch.tensor([query + response])).last_hidden_state
         values.append(critic.score(states)[0, len(query) - 1 : -1, 0])
         kls.append((logprobs[-1] - kit.naive_logprobs(reference, query, response, 0.7)).tolist())
-        rewards, value = [-0.3 * kl for kl in kls[-1]], values[-1].tolist() + [0]
+        rewards = [-0.3 * kl - entropy_coef * own for kl, own in zip(kls[-1], logprobs[-1].tolist(), strict=True)]
         rewards[-1] += score
+        value = values[-1].tolist() + [0]
         deltas = [reward + value[t + 1] - value[t] for t, reward in enumerate(rewards)]
         advantages += [sum(0.95**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
     logprobs, values, advantages = torch.cat(logprobs), torch.cat(values), torch.tensor(advantages)
