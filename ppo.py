@@ -233,7 +233,7 @@ def score(
 def estimate_advantages(
     learner: Learner, batch: Batch, scores: Tensor, kl_coef: float, config: Config
 ) -> tuple[Experience, dict[str, float]]:
-    """Put the KL into the reward, and turn rewards into advantages. Also gives metrics."""
+    """Put the KL and any entropy bonus into the reward, and turn rewards into advantages. Also gives metrics."""
     mask = batch.answer_mask
     logprobs, values, kl = measure(learner, batch, config)
     rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
