@@ -162,6 +162,10 @@ def arguments(script, **flags):
     flags = defaults | flags
     if (rows := flags.get("dataset", PAIRS[:10])) and isinstance(rows[0], dict):
         flags["dataset"] = write_rows(rows)
+    return spelled(flags)
+
+
+def spelled(flags):
     words = []
     for name, value in flags.items():
         if value is not None and value is not False:

@@ -1,0 +1,39 @@
+"""Run folders that release 516d416 wrote, each stopped after step 2 of 4, beside the metrics of its straight run."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import kit
+import pytest
+
+import console
+
+STORED = kit.ROOT / "tests/fixtures/516d416"
+
+
+def first_command(script):
+    flags = json.loads(Path(script, "flags.json").read_text())
+    return kit.spelled(flags)
+
+
+def resume(script, *words):
+    module = importlib.import_module(script)
+    module.main(console.parse(module.Config, [*words, "--resume"]))
+    return kit.read_rows(f"{script}/run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("repeats_the_command", [True, False])
+@pytest.mark.parametrize("script", ["kto", "agent", "distill", "grpo", "ppo", "dpo", "sft"])
+def test_it_ends_as_it_did_in_its_release(script, repeats_the_command):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    record = Path(script, "run/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
+    words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
+    metrics = resume(script, *words)
+    for line, expected in zip(metrics, kit.read_rows(f"{script}/expected_metrics.jsonl"), strict=True):
+        expected.pop("seconds", None)
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-3)
+        assert line.get("learning_rate") == expected.get("learning_rate")
+    assert kit.weights(f"{script}/run")
