@@ -47,7 +47,7 @@ figure-sentiment: .venv/installed
 figure-ppo: .venv/installed
 	$(BIN)/python ppo.py --model distilbert/distilgpt2 --reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english \
 		--reward-label POSITIVE --max-new-tokens 24 --learning-rate 3e-5 --lr-schedule constant --kl-coef 0.2 --max-steps 48 \
-		--save-every 0 --output-dir $(DRAWN)/hack
+		--gae-lambda 0.95 --save-every 0 --output-dir $(DRAWN)/hack
 	cp $(DRAWN)/hack/curves.png docs/figures/ppo.png
 
 figure-examples: .venv/installed
@@ -63,7 +63,7 @@ figure-recipe: .venv/installed
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q -r requirements.txt math-verify
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed

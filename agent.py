@@ -2,8 +2,8 @@
 
     maximize  E[sum of the episode's rewards] - kl_coef * KL(pi || ref)
 
-The loss is that of grpo.py (Shao et al. 2024, arXiv 2402.03300, eq. 3), on the model's own tokens in every turn. An
-episode is one sequence of ids that only grows, so what is trained is exactly what was sampled.
+The update is that of grpo.py, with its departures from Shao et al. 2024 (arXiv 2402.03300), on the model's own tokens
+in every turn. An episode is one sequence of ids that only grows, so what is trained is exactly what was sampled.
 
     python agent.py --model Qwen/Qwen2.5-0.5B-Instruct --env examples/tools.py:Calculator --dataset problems.jsonl
 
@@ -25,7 +25,7 @@ import parallel
 import runtime
 import scoring
 from common import Batch, Tokens
-from console import Count, NonNegative, Positive, Whole
+from console import AUTO, Count, NonNegative, Positive, Whole
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
 _NO_ROOM = "An opening leaves no room for --max-new-tokens within --max-length. Such episodes are left out."
@@ -37,21 +37,23 @@ class Config:
 
     max_turns: Count = 8
     """Responses in an episode. It also ends when --max-length has no room for another."""
-    max_new_tokens: Count = 64
+    max_new_tokens: Count = 256
     """The longest response in a turn."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
-    kl_coef: NonNegative = 0.1
-    """The weight of the KL from the starting policy in the loss. 0 loads no reference."""
-    group_size: Count = 4
+    kl_coef: NonNegative = 0.0
+    """What a nat of KL from the starting policy costs. 0 loads no reference."""
+    kl_estimator: Literal["k1", "k3"] = "k1"
+    """k1 takes each episode's log-ratio off its score. k3, the paper's, is a term of each token's loss."""
+    group_size: Count = 8
     """Episodes on each row."""
-    advantage_scale: Literal["std", "none"] = "std"
-    """Divide advantages by their group's standard deviation, or leave them."""
-    loss_mean: Literal["sequence", "token"] = "sequence"
-    """Weigh all episodes alike, or all sampled tokens alike."""
+    advantage_scale: Literal["none", "std"] = "none"
+    """Leave advantages as they are, or divide them by their group's standard deviation."""
+    loss_mean: Literal["token", "sequence"] = "token"
+    """Weigh all sampled tokens alike, or all episodes alike."""
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
-    num_minibatches: Count = 2
+    num_minibatches: Count = 1
     """Updates in each pass, on whole groups. With fewer groups than this, one update a group."""
     clip_range: Positive = 0.2
     """How far a token's probability ratio may move from 1 and still gain."""
@@ -59,8 +61,8 @@ class Config:
     """A wider range upwards, which lets unlikely tokens grow."""
     batch_size: Count = 32
     """Episodes a step, over all processes."""
-    learning_rate: NonNegative = 3e-6
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -83,9 +85,9 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
         console.check_ranges(self)
-        if self.group_size < 2 or self.batch_size % self.group_size:
-            raise console.UserError("--group-size must be 2 or more, and must divide --batch-size.")
 
 
 @dataclass
@@ -103,13 +105,23 @@ class Episode:
         self.tokens.sampled += getattr(ids, "logprobs", [])
 
 
-def group_advantages(scores: Tensor, config: Config) -> Tensor:
-    """How much each score beats its group: (B,). A NaN, for an episode that was left out, gets 0."""
-    groups = scores.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal scores would miss their mean
+def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
+    """Each episode pays for its sampled tokens' log pi / ref (B, T), whose sum is on average the KL: (B,)."""
+    return scores - kl_coef * log_ratios.sum(1)
+
+
+def group_advantages(rewards: Tensor, config: Config) -> Tensor:
+    """How much each reward beats its group: (B,). A NaN, for an episode that was left out, gets 0."""
+    groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
     others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
     std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
     return (advantages / (std + 1e-4 if config.advantage_scale == "std" else 1)).flatten().float()
+
+
+def equal_groups(scores: Tensor, config: Config) -> float:
+    """The share of groups in which no score beats another."""
+    return (group_advantages(scores, config).view(-1, config.group_size) == 0).all(1).float().mean().item()
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config) -> dict[str, Tensor]:
@@ -126,7 +138,7 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, conf
 
 
 def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """An estimate of the KL that is never negative (eq. 4): (B, T)."""
+    """k3 (eq. 4): (B, T). Its gradient leaves out that a token also changes the KL of the tokens after it."""
     log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
     return log_ratio.exp() - 1 - log_ratio
 
@@ -155,6 +167,17 @@ class Learner:
     reference: models.Policy | None
     optimizer: torch.optim.Optimizer
     workers: parallel.Workers
+
+
+@dataclass
+class Experience:
+    """The episodes that were played, as they were before any update."""
+
+    batch: Batch
+    groups: Tensor  # (B,) each one's group, which stays together to share its opening
+    advantages: Tensor  # (B,)
+    logprobs: Tensor | None  # (B, T); None where the one update's own will do
+    ref_logprobs: Tensor | None  # (B, T)
 
 
 def play(
@@ -197,14 +220,31 @@ def measure(model: models.Policy, batch: Batch, config: Config, workers: paralle
     return workers.map(lambda rows: model(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes)
 
 
-def optimize(learner: Learner, batch: Batch, advantages: Tensor, groups: Tensor, config: Config) -> dict[str, float]:
-    """Take clipped steps. `groups` (B,) has each episode's group, which stays together to share its opening."""
-    workers, optimizer, mask = learner.workers, learner.optimizer, batch.answer_mask
+def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tensor, config: Config) -> Experience:
+    """Take the KL off the scores, and compare what is left within each group."""
+    policy, reference, workers = learner.policy, learner.reference, learner.workers
+    played = scores.isfinite().nonzero()[:, 0]
+    batch = common.collate([episodes[index].tokens for index in played.tolist()])
+    ref_logprobs = measure(reference, batch, config, workers) if reference else None
+
+    rewards, logprobs = scores.clone(), None
+    if ref_logprobs is not None and config.kl_estimator == "k1":
+        logprobs = measure(policy, batch, config, workers)
+        rewards[played] = kl_rewards(scores[played], logprobs - ref_logprobs, config.kl_coef)
+    elif config.ppo_epochs * config.num_minibatches > 1:
+        logprobs = measure(policy, batch, config, workers)
+    advantages = group_advantages(rewards, config)[played]
+    return Experience(batch, played // config.group_size, advantages, logprobs, ref_logprobs)
+
+
+def optimize(learner: Learner, experience: Experience, config: Config) -> dict[str, float]:
+    """Take clipped steps. Gives their mean metrics."""
+    workers, optimizer = learner.workers, learner.optimizer
+    batch, groups, ref_logprobs = experience.batch, experience.groups, experience.ref_logprobs
+    mask = batch.answer_mask
     numbers = groups.unique()
     minibatches = min(config.num_minibatches, len(numbers))
-    is_on_policy = config.ppo_epochs * minibatches == 1  # then the update's own log-probs are the old ones
-    old_logprobs = torch.zeros(mask.shape) if is_on_policy else measure(learner.policy, batch, config, workers)
-    ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
+    old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs
 
     history = []
     for _ in range(config.ppo_epochs):
@@ -215,10 +255,10 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, groups: Tensor,
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 logprobs = learner.policy(batch[rows], config.temperature)  # (B, T), of the sampled tokens alone
-                old = logprobs.detach() if is_on_policy else old_logprobs[rows]
-                terms = policy_loss(logprobs, old, advantages[rows, None], config)
+                old = logprobs.detach() if experience.logprobs is None else old_logprobs[rows]
+                terms = policy_loss(logprobs, old, experience.advantages[rows, None], config)
                 terms["loss"] = terms["policy_loss"]
-                if ref_logprobs is not None:
+                if ref_logprobs is not None and config.kl_estimator == "k3":
                     terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                 split.backward(shares["loss"].sum())
@@ -239,6 +279,8 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, groups: Tensor,
 
 def main(config: Config) -> None:
     config = runtime.with_earlier_defaults(config, config.run)
+    if config.group_size < 2 or config.batch_size % config.group_size:
+        raise console.UserError(f"--group-size {config.group_size} must be 2 or more, and must divide --batch-size.")
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     environments = scoring.Environments(config.environment, config.source, tokenizer, workers)
@@ -280,20 +322,17 @@ def main(config: Config) -> None:
             )
             log_episodes(episodes, episodes[:: config.group_size][: run.flags.num_samples], tokenizer, run)
 
-            if played := [index for index, episode in enumerate(episodes) if episode.turns]:
+            scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
+            if scores.isfinite().any():
                 # 3. Advantages. Every token that the model wrote, in any turn, gets its episode's.
-                scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
-                advantages = group_advantages(scores, config)  # (B,)
-                equal_groups = (advantages.view(-1, config.group_size) == 0).all(1).float().mean()
-                if equal_groups >= 0.9:
-                    run.warn_once(_EQUAL_GROUPS)
+                experience = estimate_advantages(learner, episodes, scores, config)
 
                 # 4. Update.
-                batch = common.collate([episodes[index].tokens for index in played])
-                metrics = optimize(
-                    learner, batch, advantages[played], torch.tensor(played) // config.group_size, config
-                )
-                run.log(metrics | {"equal_groups": equal_groups} | runtime.learning_rates(optimizer))
+                metrics = optimize(learner, experience, config)
+                metrics["equal_groups"] = equal_groups(scores, config)
+                if metrics["equal_groups"] >= 0.9:
+                    run.warn_once(_EQUAL_GROUPS)
+                run.log(metrics | runtime.learning_rates(optimizer))
                 run.check_gradient(metrics["grad_norm"])
             else:
                 run.skip_update("no episode had room for a turn")

@@ -2,9 +2,9 @@
 
 With a reward, each model gets a score and a win rate against the baseline. On preference pairs it also gets the
 accuracy of its implicit reward, log pi / baseline (Rafailov et al. 2023), or of its score if it is a reward model.
-Given the data flags of a training run, it takes the rows which that run held out. It trains nothing.
+A run folder says which rows it held out and how they are formatted. Rows that it trained on are left out.
 
-    python compare.py --model BASE runs/dpo --dataset pairs.jsonl --eval-fraction 0.1 --reward-model REWARD_MODEL
+    python compare.py --model BASE runs/dpo --reward-model REWARD_MODEL
 
 Shapes: P prompts, N answers to each, B pairs.
 """
@@ -41,7 +41,7 @@ class Config:
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
     pass_score: float = 1.0
     """The score from which an answer counts for pass@n."""
-    max_new_tokens: Whole = 128
+    max_new_tokens: Whole = 512
     """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
     temperature: NonNegative = 1.0
     """0 is greedy."""
@@ -53,6 +53,8 @@ class Config:
     """A Jinja file, or a model whose template all should use."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
+    trained_rows: bool = False
+    """Also judge on prompts that a run in --model was trained on."""
 
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
@@ -198,8 +200,14 @@ def main(config: Config) -> None:
     flags = [
         models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in report.paths
     ]
-    tokenizers, has_pairs = list(map(models.load_tokenizer, flags)), data.holds_pairs(config.source)
+    tokenizers = list(map(models.load_tokenizer, flags))
     policies = [index for index, each in enumerate(flags) if not models.is_scorer(each)]
+
+    runs = runtime.past_runs(report.paths)
+    only_picks_answers = len(flags) == 1 and config.best_of > 1  # to train on, so any prompt will do
+    guarded = [] if config.trained_rows or only_picks_answers else runs
+    source = data.held_out_by(guarded, config.source)
+    has_pairs = data.holds_pairs(source)
     if not has_pairs and (len(policies) < len(flags) or not config.max_new_tokens):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
 
@@ -207,10 +215,10 @@ def main(config: Config) -> None:
     rewards = None
     if policies:
         tokenizer = tokenizers[policies[0]]
-        prompts = (
-            data.prompts_to_judge(config.source, tokenizer, config.max_new_tokens) if config.max_new_tokens else []
-        )
-        pairs = data.pairs_to_judge(config.source, tokenizer) if has_pairs else None
+        formatted = data.formatted_for([tokenizers[index] for index in policies], runs, source)
+        if config.max_new_tokens:
+            prompts = data.prompts_to_judge(formatted, tokenizer, config.max_new_tokens, guarded)
+        pairs = data.pairs_to_judge(formatted, tokenizer, runs=guarded) if has_pairs else None
         if config.has_reward:
             rewards = scoring.Rewards(config.rewards, flags[0], tokenizer, workers)
 
@@ -218,7 +226,8 @@ def main(config: Config) -> None:
         console.say(f"--- {config.model[index]}")
         if index not in policies:
             scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers))
-            own_pairs = data.pairs_to_judge(config.source, scorer.tokenizer, for_scorer=True)
+            formatted = data.formatted_for([scorer.tokenizer], runs, source)
+            own_pairs = data.pairs_to_judge(formatted, scorer.tokenizer, for_scorer=True, runs=guarded)
             report.add(judge_pairs(lead(scorer, own_pairs, workers), own_pairs))
             del scorer
         else:

@@ -52,6 +52,14 @@ Count = Annotated[int, _Range("1 or more", lambda value: value >= 1)]
 Whole = Annotated[int, _Range("0 or more", lambda value: value >= 0)]
 
 
+class _Auto(float):
+    def __repr__(self) -> str:
+        return "auto"  # for --help
+
+
+AUTO: float = _Auto("nan")  # a default that depends on other flags: the config's __post_init__ fills it in
+
+
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
@@ -191,6 +199,8 @@ def _from_file(name: str, known: dict[str, Any], resuming: bool = False) -> dict
             raise UserError(
                 f"--config {name}: this script has no flag {flag_name(key)}. Flags stand outside any table."
             )
+        if key == "data_rules":  # run.json holds it, and no command line does
+            continue
         if key not in known or value == known[key] or (is_record and key in _NOT_INHERITED and not resuming):
             continue
         if isinstance(value, bool):
@@ -204,10 +214,14 @@ def _from_file(name: str, known: dict[str, Any], resuming: bool = False) -> dict
 
 
 def _word(value: Any, started_in: str | None) -> str:
+    return json.dumps(value) if isinstance(value, dict) else located(str(value), started_in)
+
+
+def located(name: str, started_in: str | None) -> str:
     """A stored relative path means the folder that its run was started in."""
-    if started_in and started_in != os.getcwd() and Path(started_in, re.sub(r"(?<=\.py):\w+$", "", value)).exists():
-        return str(Path(started_in, value))
-    return json.dumps(value) if isinstance(value, dict) else str(value)
+    if started_in and started_in != os.getcwd() and Path(started_in, re.sub(r"(?<=\.py):\w+$", "", name)).exists():
+        return str(Path(started_in, name))
+    return name
 
 
 def launch(main: Callable[[_Config], object], config_type: type[_Config]) -> None:

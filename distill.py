@@ -25,7 +25,7 @@ import models
 import parallel
 import runtime
 from common import Tokens
-from console import Count, Fraction, NonNegative, Positive, Whole
+from console import AUTO, Count, Fraction, NonNegative, Positive, Whole
 
 
 @dataclass
@@ -38,14 +38,14 @@ class Config:
     """1 is the reverse KL, which seeks the teacher's modes; 0 the forward KL, which covers them; between, a mixture."""
     answers: Literal["student", "data"] = "student"
     """Whose tokens the two are compared on: the student's samples, or the answers in the data."""
-    max_new_tokens: Count = 64
+    max_new_tokens: Count = 512
     """The student's longest answer."""
     temperature: Positive = 1.0
     """Of sampling, and of both distributions."""
     batch_size: Count = 8
     """Answers a step, over all processes."""
-    learning_rate: NonNegative = 2e-5
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -67,6 +67,8 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 2e-4 if self.weights.uses_lora else 2e-5
         console.check_ranges(self)
 
 

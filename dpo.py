@@ -25,7 +25,7 @@ import models
 import parallel
 import runtime
 from common import Pair
-from console import Count, Fraction, NonNegative, Positive, Whole
+from console import AUTO, Count, Fraction, NonNegative, Positive, Whole
 
 REFERENCE_FREE = {"simpo"}  # losses that take the reference's log-probs as 0, so none are computed
 DRIFT_LIMIT = 0.2  # nats a token that the chosen answers may lose before we warn
@@ -48,8 +48,8 @@ class Config:
     """Adds this weight times the chosen answers' mean token loss, which keeps them likely."""
     batch_size: Count = 8
     """Pairs a step, over all processes."""
-    learning_rate: NonNegative = 1e-6
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -73,6 +73,8 @@ class Config:
     """Another reference than the model that training starts from."""
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 1e-5 if self.weights.uses_lora else 1e-6
         console.check_ranges(self)
         if self.label_smoothing >= 0.5 or (self.label_smoothing and self.loss in ("ipo", "hinge")):
             raise console.UserError("--label-smoothing must be below 0.5, and needs --loss sigmoid or simpo.")

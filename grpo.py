@@ -2,7 +2,10 @@
 
     maximize  E[score(query, response)] - kl_coef * KL(pi || ref)
 
-Shao et al. 2024 (arXiv 2402.03300), eq. 3. docs/grpo.md has the flags for Dr. GRPO, RLOO, DAPO and GSPO.
+Shao et al. 2024 (arXiv 2402.03300), eq. 3, with three departures, because the paper's loss ends at another policy than
+the best one for this objective. The KL is taken off the score, as in PPO, and is no term of the loss. Advantages are
+not divided by their group's deviation. All tokens weigh alike, and not all responses. docs/grpo.md has the flags for
+the paper's form, and for Dr. GRPO, RLOO, DAPO and GSPO.
 
     python grpo.py --model SFT_MODEL --reward-fn examples/rewards.py:maths --dataset problems.jsonl
 
@@ -24,7 +27,7 @@ import parallel
 import runtime
 import scoring
 from common import Batch, Prompt, Tokens
-from console import Count, NonNegative, Positive, Share, Whole
+from console import AUTO, Count, NonNegative, Positive, Share, Whole
 from data import Tokenizer
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
@@ -35,25 +38,27 @@ _CUT_OFF = "Most responses are cut off before they end. If the reward needs a wh
 class Config:
     """The hyperparameters."""
 
-    max_new_tokens: Count = 64
+    max_new_tokens: Count = 512
     """The longest response."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
     missing_eos_penalty: NonNegative = 0.0
     """Taken off the score of a response that never ended."""
-    kl_coef: NonNegative = 0.1
-    """The weight of the KL from the starting policy in the loss. 0 loads no reference."""
-    group_size: Count = 4
+    kl_coef: NonNegative = AUTO
+    """What a nat of KL from the starting policy costs: 0.1 with a reward model, else 0, which loads no reference."""
+    kl_estimator: Literal["k1", "k3", "k2"] = "k1"
+    """k1 takes each response's log-ratio off its score. k3, the paper's, and k2 are terms of each token's loss."""
+    group_size: Count = 8
     """Responses to each prompt."""
     baseline: Literal["mean", "leave-one-out"] = "mean"
     """What a score is compared with: its group's mean, or the mean of the others in its group."""
-    advantage_scale: Literal["std", "batch", "none"] = "std"
-    """Divide advantages by the standard deviation of their group's scores, or of the batch's, or leave them."""
-    loss_mean: Literal["sequence", "token", "constant"] = "sequence"
-    """Weigh all responses alike, or all tokens alike, or divide by --max-new-tokens whatever the lengths."""
+    advantage_scale: Literal["none", "batch", "std"] = "none"
+    """Leave advantages as they are, or divide them by the standard deviation of the batch's rewards or the group's."""
+    loss_mean: Literal["token", "sequence", "constant"] = "token"
+    """Weigh all tokens alike, or all responses alike, or divide by --max-new-tokens whatever the lengths."""
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
-    num_minibatches: Count = 2
+    num_minibatches: Count = 1
     """Updates in each pass, on whole groups. With fewer groups than this, one update a group."""
     clip_range: Positive = 0.2
     """How far a token's probability ratio may move from 1 and still gain."""
@@ -61,8 +66,8 @@ class Config:
     """A wider range upwards, which lets unlikely tokens grow."""
     batch_size: Count = 32
     """Episodes a step, over all processes."""
-    learning_rate: NonNegative = 3e-6
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -91,18 +96,23 @@ class Config:
     """Leave responses that never ended out of the baseline and the loss."""
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for each token's exact entropy."""
-    kl_estimator: Literal["k3", "k2"] = "k3"
-    """k3 is the paper's, and has the gradient of KL(ref || pi). k2 has that of KL(pi || ref), which is logged."""
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
+        if self.kl_coef is AUTO:  # a reward model can be fooled far from its data, and a check of the answer cannot
+            self.kl_coef = 0.1 if self.rewards.reward_model else 0.0
         console.check_ranges(self)
-        if self.group_size < 2 or self.batch_size % self.group_size:
-            raise console.UserError("--group-size must be 2 or more, and must divide --batch-size.")
 
 
-def group_advantages(scores: Tensor, config: Config) -> Tensor:
-    """How much each score beats its group: (B,). A NaN, where no reward applied, is left out and gets 0."""
-    groups = scores.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal scores would miss their mean
+def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
+    """Each response pays for its tokens' log pi / ref (B, T), whose sum is on average the KL: (B,)."""
+    return scores - kl_coef * log_ratios.sum(1)
+
+
+def group_advantages(rewards: Tensor, config: Config) -> Tensor:
+    """How much each reward beats its group: (B,). A NaN, where no reward applied, is left out and gets 0."""
+    groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
     others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
     std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
@@ -110,6 +120,11 @@ def group_advantages(scores: Tensor, config: Config) -> Tensor:
         advantages = advantages * (others + 1) / others  # equal to the score less the mean of the others
     scale: Any = {"std": std + 1e-4, "batch": _deviation(groups) + 1e-4, "none": 1}[config.advantage_scale]
     return (advantages / scale).flatten().float()
+
+
+def equal_groups(scores: Tensor, config: Config) -> float:
+    """The share of groups in which no score beats another."""
+    return (group_advantages(scores, config).view(-1, config.group_size) == 0).all(1).float().mean().item()
 
 
 def _deviation(scores: Tensor) -> float:
@@ -135,7 +150,7 @@ def policy_loss(
 
 
 def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, estimator: str = "k3") -> Tensor:
-    """An estimate of the KL that is never negative: (B, T). k3 is eq. 4."""
+    """k3 (eq. 4) or k2: (B, T). Its gradient leaves out that a token also changes the KL of the tokens after it."""
     log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
     return log_ratio.exp() - 1 - log_ratio if estimator == "k3" else log_ratio.square() / 2
 
@@ -173,6 +188,18 @@ class Learner:
     workers: parallel.Workers
 
 
+@dataclass
+class Experience:
+    """Episodes, group after group, as they were before any update."""
+
+    batch: Batch
+    is_scored: Tensor  # (B,)
+    advantages: Tensor  # (B,)
+    logprobs: Tensor | None  # (B, T); None where the one update's own will do
+    ref_logprobs: Tensor | None  # (B, T)
+    tail_kl: Tensor  # (B, T); 0 without --top-p
+
+
 def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
     tokenizer, workers = tokenizer or models.load_tokenizer(config.weights), workers or parallel.Workers(config.compute)
     torch.manual_seed(config.seed)
@@ -208,16 +235,30 @@ def score(
     return scores.where(ended, math.nan) if config.drop_cut_off else scores
 
 
-def optimize(learner: Learner, batch: Batch, advantages: Tensor, is_scored: Tensor, config: Config) -> dict[str, float]:
-    """Take clipped steps on episodes that come group after group, leaving out any without a score. Gives metrics."""
-    workers, optimizer, mask = learner.workers, learner.optimizer, batch.answer_mask
+def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: Config) -> Experience:
+    """Take the KL off the scores, and compare what is left within each group."""
+    policy, reference, workers = learner.policy, learner.reference, learner.workers
+    is_scored = scores.isfinite()
+    ref_logprobs = measure(reference, batch, config, workers) if reference else None
+    tail_kl = models.tail_kl(policy, reference, workers, batch, config.temperature, config.top_p)
+
+    rewards, logprobs = scores, None
+    if ref_logprobs is not None and config.kl_estimator == "k1":
+        logprobs = measure(policy, batch, config, workers)
+        rewards = kl_rewards(scores, logprobs - ref_logprobs + tail_kl, config.kl_coef)
+    elif config.ppo_epochs * config.num_minibatches > 1 or not is_scored.all():
+        logprobs = measure(policy, batch, config, workers)
+    return Experience(batch, is_scored, group_advantages(rewards, config), logprobs, ref_logprobs, tail_kl)
+
+
+def optimize(learner: Learner, experience: Experience, config: Config) -> dict[str, float]:
+    """Take clipped steps on the episodes that have a score. Gives their mean metrics."""
+    workers, optimizer = learner.workers, learner.optimizer
+    batch, is_scored, ref_logprobs = experience.batch, experience.is_scored, experience.ref_logprobs
+    mask = batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
-    # If a single update sees every episode, its own log-probs are the old ones.
-    is_on_policy = config.ppo_epochs * minibatches == 1 and bool(is_scored.all())
-    old_logprobs = torch.zeros(mask.shape) if is_on_policy else measure(learner.policy, batch, config, workers)
-    ref_logprobs = measure(learner.reference, batch, config, workers) if learner.reference else None
-    tail = models.tail_kl(learner.policy, learner.reference, workers, batch, config.temperature, config.top_p)
+    old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs
     entropy_of = _entropy if config.entropy_coef else torch.no_grad()(_entropy)
 
     history = []
@@ -231,10 +272,10 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, is_scored: Tens
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 logprobs, entropy = learner.policy(batch[rows], config.temperature, of_logits=entropy_of)  # (B, T) each
-                old = logprobs.detach() if is_on_policy else old_logprobs[rows]
-                terms = policy_loss(logprobs, old, advantages[rows, None], config, mask[rows])
+                old = logprobs.detach() if experience.logprobs is None else old_logprobs[rows]
+                terms = policy_loss(logprobs, old, experience.advantages[rows, None], config, mask[rows])
                 terms["loss"] = terms["policy_loss"] - config.entropy_coef * entropy
-                if ref_logprobs is not None:
+                if ref_logprobs is not None and config.kl_estimator != "k1":
                     terms["loss"] += config.kl_coef * kl_loss(logprobs, ref_logprobs[rows], config.kl_estimator)
                 shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                 split.backward(shares["loss"].sum())
@@ -249,10 +290,9 @@ def optimize(learner: Learner, batch: Batch, advantages: Tensor, is_scored: Tens
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:
-        metrics["kl"] = (old_logprobs - ref_logprobs + tail)[is_scored].sum(1).mean().item()
+        metrics["kl"] = (old_logprobs - ref_logprobs + experience.tail_kl)[is_scored].sum(1).mean().item()
     return metrics | {
         "entropy": -old_logprobs[mask & is_scored[:, None]].mean().item(),  # estimated from the samples
-        "equal_groups": (advantages.view(groups.shape) == 0).all(1).float().mean().item(),
         **models.sampler_gap(batch, old_logprobs),
     }
 
@@ -272,7 +312,8 @@ def update(learner: Learner, queries: Any, responses: Any, scores: Any, config: 
     scores = scoring.as_scores(scores, len(responses), allow_none=True)
     if len(scores) % config.group_size or scores.isnan().all():
         raise ValueError(f"the episodes must come in groups of {config.group_size}, and some must have a score")
-    return optimize(learner, batch, group_advantages(scores, config), scores.isfinite(), config)
+    experience = estimate_advantages(learner, batch, scores, config)
+    return optimize(learner, experience, config) | {"equal_groups": equal_groups(scores, config)}
 
 
 def evaluate(
@@ -291,6 +332,8 @@ def evaluate(
 
 def main(config: Config) -> None:
     config = runtime.with_earlier_defaults(config, config.run)
+    if config.group_size < 2 or config.batch_size % config.group_size:
+        raise console.UserError(f"--group-size {config.group_size} must be 2 or more, and must divide --batch-size.")
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
@@ -334,11 +377,12 @@ def main(config: Config) -> None:
                 run.skip_update("no reward applies to any response" + " that ended" * config.drop_cut_off)
             else:
                 # 3. Advantages. Every token of a response gets the response's.
-                advantages = group_advantages(scores, config)  # (B,)
+                batch = common.collate(list(map(Tokens.join, queries, responses)))
+                experience = estimate_advantages(learner, batch, scores, config)
 
                 # 4. Update.
-                batch = common.collate(list(map(Tokens.join, queries, responses)))
-                metrics = optimize(learner, batch, advantages, scores.isfinite(), config)
+                metrics = optimize(learner, experience, config)
+                metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)
                 run.log(metrics | runtime.learning_rates(optimizer))

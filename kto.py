@@ -26,7 +26,7 @@ import models
 import parallel
 import runtime
 from common import Labelled, Pair, Tokens
-from console import Count, NonNegative, Positive, Whole
+from console import AUTO, Count, NonNegative, Positive, Whole
 
 
 @dataclass
@@ -41,8 +41,8 @@ class Config:
     """Of a disliked answer's loss."""
     batch_size: Count = 16
     """Answers a step, over all processes."""
-    learning_rate: NonNegative = 1e-6
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -64,6 +64,8 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 1e-5 if self.weights.uses_lora else 1e-6
         console.check_ranges(self)
         if self.batch_size < 2:
             raise console.UserError("--batch-size must be 2 or more: each prompt also needs another's answer.")

@@ -26,7 +26,7 @@ import parallel
 import runtime
 import scoring
 from common import Batch, Prompt, Tokens
-from console import Count, Fraction, NonNegative, Positive, Share, Whole
+from console import AUTO, Count, Fraction, NonNegative, Positive, Share, Whole
 from data import Tokenizer
 
 
@@ -34,7 +34,7 @@ from data import Tokenizer
 class Config:
     """The hyperparameters."""
 
-    max_new_tokens: Count = 64
+    max_new_tokens: Count = 512
     """The longest response."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
@@ -46,7 +46,7 @@ class Config:
     """Adapt --kl-coef so as to hold the KL at this many nats a response."""
     gamma: Fraction = 1.0
     """The discount from token to token."""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 1.0
     """1 trusts the sampled rewards alone, 0 the critic alone."""
     ppo_epochs: Count = 2
     """Passes over each batch of episodes."""
@@ -62,8 +62,8 @@ class Config:
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
     batch_size: Count = 32
     """Episodes a step, over all processes."""
-    learning_rate: NonNegative = 3e-6
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -90,6 +90,8 @@ class Config:
     """What a nat of entropy earns, in units of score. Like the KL it is in the reward, so it also pays for length."""
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
         console.check_ranges(self)
         if self.num_minibatches > self.batch_size:
             raise console.UserError("--num-minibatches must not be above --batch-size.")

@@ -25,7 +25,7 @@ import models
 import parallel
 import runtime
 from common import Pair
-from console import Count, NonNegative, Whole
+from console import AUTO, Count, NonNegative, Whole
 
 
 @dataclass
@@ -36,8 +36,8 @@ class Config:
     """Adds this weight times (r_chosen + r_rejected)². The loss alone leaves the scores' offset free."""
     batch_size: Count = 8
     """Pairs a step, over all processes."""
-    learning_rate: NonNegative = 2e-5
-    """AdamW's peak rate. LoRA wants about ten times more."""
+    learning_rate: NonNegative = AUTO
+    """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -59,6 +59,8 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
+        if self.learning_rate is AUTO:
+            self.learning_rate = 2e-4 if self.weights.uses_lora else 2e-5
         console.check_ranges(self)
 
 

@@ -1,6 +1,6 @@
-"""Does DPO make good code less likely? Train on a Python line's end against a corrupted one, with and without NLL.
+"""Does DPO make good code less likely? Train on a Python line's end against a corrupted one.
 
-    python benchmarks/drift.py
+    python benchmarks/drift.py --steps 300 --flags='--lora-rank 16'
 
 The lines come from the standard library of the Python that runs this, or from --source.
 """
@@ -8,16 +8,16 @@ The lines come from the standard library of the Python that runs this, or from -
 import json
 import random
 import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import records
 import tyro
 
-_ROOT = Path(__file__).resolve().parent.parent
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _END = "<|endoftext|>"
+_BATCH_SIZE = 8  # dpo.py's default
+_HELD_OUT = 100
 
 
 def corrupt(code: str, generator: random.Random) -> str:
@@ -57,35 +57,17 @@ def line_loss(model_name: str, pairs: list[dict[str, str]]) -> float:
     return total / count
 
 
-def main(source: Path = Path(random.__file__).parent) -> None:
-    pairs = make_pairs(source, 320 + 100)
-    print(f"start: held-out loss {line_loss(_MODEL, pairs[320:]):.2f}", flush=True)
-    for weight in ("0", "1"):
-        with tempfile.TemporaryDirectory() as folder:
-            data, output = Path(folder, "pairs.jsonl"), Path(folder, "run")
-            data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:320]))
-            flags = f"--model {_MODEL} --learning-rate 2e-5 --lr-schedule constant --nll-weight {weight}".split()
-            flags += ["--save-every", "0"]
-            command = [
-                sys.executable,
-                str(_ROOT / "dpo.py"),
-                *flags,
-                "--dataset",
-                str(data),
-                "--output-dir",
-                str(output),
-            ]
-            warning = re.search(
-                r"warning: (step \d+).*--nll-weight",
-                subprocess.run(command, check=True, capture_output=True, text=True).stderr,
-            )
-            steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-            curves = {
-                name: [round(step[name], 3) for step in steps] for name in ("chosen_drift", "chosen_reward", "accuracy")
-            }
-            loss = line_loss(str(output), pairs[320:])
-            print(f"--nll-weight {weight}: held-out loss {loss:.2f}, warning: {warning[1] if warning else 'none'}")
-            print(json.dumps(curves), flush=True)
+def main(steps: int = 300, flags: str = "", source: Path = Path(random.__file__).parent) -> None:
+    """Take one pass over as many pairs as `steps` need, with dpo.py's defaults and `flags`."""
+    pairs = make_pairs(source, _HELD_OUT + steps * _BATCH_SIZE)
+    held_out, train = pairs[:_HELD_OUT], pairs[_HELD_OUT:]
+    print(f"before: held-out loss {line_loss(_MODEL, held_out):.3f}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        data, output = Path(folder, "pairs.jsonl"), Path(folder, "run")
+        data.write_text("".join(json.dumps(pair) + "\n" for pair in train))
+        metrics = records.train("dpo", str(output), "--model", _MODEL, "--dataset", data, *flags.split())
+        print(json.dumps(records.curves(metrics, "chosen_drift", "chosen_reward", "accuracy")))
+        print(f"after: held-out loss {line_loss(str(output), held_out):.3f}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ import tyro
 _HERE = Path(__file__).resolve().parent
 HEADING = "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
 HEADING += "|---" * 9 + "|"
+_PAPERS_GRPO = ["--kl-estimator", "k3", "--loss-mean", "sequence", "--advantage-scale", "std"]  # as TRL is set to
 _Script = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"]
 # What TRL is tried with. Gradient checkpointing, its default, is off in all: it only adds work.
 _SETTINGS: dict[str, list[dict[str, Any]]] = {
@@ -125,7 +126,7 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
     if script == "agent":
         job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.prompts), "reward_model": None}
         job["flags"] += ["--env", f"{_HERE / 'free_reward.py'}:Chatter", "--max-turns", 3, "--max-new-tokens", 8]
-        job["flags"] += ["--num-minibatches", 1, "--group-size", config.group_size]
+        job["flags"] += ["--num-minibatches", 1, "--group-size", config.group_size, "--kl-coef", 0.1, *_PAPERS_GRPO]
         job |= {"group_size": config.group_size, "new_tokens": 8, "turns": 3}
         return job | {"batch_size": config.batch_size or 8}
     if script == "distill":
@@ -147,7 +148,7 @@ def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int
         job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4]
     else:
         job["minibatches"] = 2
-        job["flags"] += ["--group-size", group_size]
+        job["flags"] += ["--group-size", group_size, *_PAPERS_GRPO]
     job["flags"] += (
         ["--reward-model", reward_model] if reward_model else ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
     )

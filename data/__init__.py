@@ -10,7 +10,15 @@ A row that cannot be used is dropped and counted. docs/data.md shows the layouts
 
 from data._dataset import Dataset
 from data._flags import Flags
-from data._judging import encoded_for, holds_pairs, pairs_to_judge, prompts_to_judge
+from data._judging import (
+    PastRun,
+    encoded_for,
+    formatted_for,
+    held_out_by,
+    holds_pairs,
+    pairs_to_judge,
+    prompts_to_judge,
+)
 from data._labelled import count_labels
 from data._load import load_labelled, load_pairs, load_prompts, load_tasks, load_texts
 from data._tokenizer_loading import base_model
@@ -21,11 +29,14 @@ from data._turns import Turns
 __all__ = [
     "Dataset",
     "Flags",
+    "PastRun",
     "Tokenizer",
     "Turns",
     "base_model",
     "count_labels",
     "encoded_for",
+    "formatted_for",
+    "held_out_by",
     "holds_pairs",
     "load_labelled",
     "load_pairs",

@@ -19,7 +19,7 @@ import pyarrow as pa
 import console
 from common import Pair, Prompt, Tokens
 from console import UserError
-from data import _preview, _report, _values
+from data import _preview, _report, _splitting, _values
 from data._files import Unnamed
 from data._flags import Flags
 from data._layouts import Kind, Layout, Row, Unusable
@@ -30,7 +30,7 @@ from data._tokens import Tokenizer
 _SEQUENCES = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
     {"ids": _SEQUENCES, "edges": _SEQUENCES, "row": pa.int64(), "hash": pa.int64(), "question": pa.int64()}
-    | {"more": pa.string(), "others": pa.string()}
+    | {"earlier_question": pa.int64(), "more": pa.string(), "others": pa.string()}
 )
 _SHUFFLE_WINDOW = 1000
 _OPENINGS_SHOWN = 8  # each needs an environment
@@ -51,15 +51,19 @@ class Dataset:
         if self.max_length > tokenizer.max_length:
             raise UserError(f"--max-length {self.max_length} is above this model's limit of {tokenizer.max_length}.")
         if reserve >= self.max_length:
-            raise UserError(f"--max-new-tokens {reserve} leaves a prompt no room in --max-length {self.max_length}.")
+            raise UserError(
+                f"--max-new-tokens {reserve} leaves a prompt no room in --max-length {self.max_length}. "
+                f"Lower it, as in: --max-new-tokens {self.max_length // 2}"
+            )
         self._room = self.max_length - reserve
         self._options = _values.as_json(flags.chat_template_kwargs, "--chat-template-kwargs", dict) or {}
         split, default_split = (flags.split, "train") if training else (flags.eval_split, "test")
-        config = flags.dataset_config if training or flags.dataset in (name, [name]) else None
+        config = flags.dataset_config if training or name in flags.datasets else None
         self._source = Source(
             name, split, default_split, config, self.streaming, self._layout().is_column, flags.encoding
         )
-        self.files = self._source.files
+        self.files, self.split = self._source.files, split or default_split
+        self._openings: set[str] = set()
         self._reports: list[FileReport] = []
         self._said: set[int] = set()
 
@@ -103,7 +107,20 @@ class Dataset:
     @property
     def questions(self) -> np.ndarray:
         """A hash of each example's prompt, below 2**60."""
-        return self._table["question"].to_numpy()[self._rows]
+        own = self._table["question"].to_numpy()[self._rows]
+        if not self._same_prompt:
+            return own
+        return np.array([self._same_prompt.get(question, question) for question in own.tolist()], np.int64)
+
+    @property
+    def earlier_questions(self) -> np.ndarray:
+        """The same by data rules 1, where an implicit prompt's hash took in its answer and a task's its whole row."""
+        return self._table["earlier_question"].to_numpy()[self._rows]
+
+    @property
+    def parts(self) -> list[Dataset]:
+        """One for each name that the user gave."""
+        return [self]
 
     def only(self, wanted: np.ndarray) -> Dataset:
         part = copy.copy(self)
@@ -138,6 +155,8 @@ class Dataset:
         return Tokens(sides[0].ids, sides[0].scored, others)
 
     def _record(self, row: Row, report: FileReport) -> dict[str, Any]:
+        if row.answers_nothing and self._flags.data_rules > 1:
+            raise Unusable("empty prompt")
         if self._kind == "prompts":
             sides = [Tokens.join(self._tokenizer.encode_prompt(row), [])]
         else:
@@ -164,7 +183,9 @@ class Dataset:
             more = {"text": text, "columns": columns, "template_kwargs": row.template_kwargs}
         ids = [side.ids for side in sides]
         edges = [np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides]
-        record = {"ids": ids, "edges": edges, "hash": _hash(ids), "question": _hash(json.dumps(row.question))}
+        record = {"ids": ids, "edges": edges, "hash": _hash(ids)}
+        record["question"] = question_hash([row.opening] if row.opening else row.question)
+        record["earlier_question"] = question_hash(row.question)
         others = {} if self._kind == "prompts" else row.others
         return record | {"more": json.dumps(more, default=str), "others": json.dumps(others, default=str)}
 
@@ -194,6 +215,8 @@ class Dataset:
         except Unusable as reason:
             _report.count(report.dropped, str(reason), number)
         for row in rows:
+            if row.opening and not self.streaming:  # a dropped row's too, so that the tokenizer changes no split
+                self._openings.add(row.opening)
             row.template_kwargs = (self._options if isinstance(row.prompt, list) else {}) | row.template_kwargs
             try:
                 records.append(self._record(row, report) | {"row": number})
@@ -210,7 +233,7 @@ class Dataset:
     def _cached(self) -> pa.Table:
         """The key covers the content, the tokenizer, the flags and the code that reads, so ids are never stale."""
         code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-        key = _digest([self.fingerprint, type(self).__name__, self.date, code])
+        key = _digest([self.fingerprint, type(self).__name__, self.date, self._flags.data_rules, code])
         path = huggingface_hub.cached_assets_path("plainrlhf") / f"{key}.arrow"
         with filelock.FileLock(path.with_suffix(".lock")):  # one process tokenizes while the others wait
             try:
@@ -236,9 +259,10 @@ class Dataset:
             raise ValueError("the checksum differs")
         self._reports = [FileReport(**report) for report in facts["reports"]]
         self.fingerprint, self.columns_fingerprint = facts["tokens_digest"], facts["others_digest"]
+        self._same_prompt: dict[int, int] = dict(facts["same_prompt"])
         return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
-    def _write_arrow(self, path: Path) -> dict[str, str]:
+    def _write_arrow(self, path: Path) -> dict[str, Any]:
         """Gives digests of the content. Stored runs hold them, so what goes into one must never change."""
         tokens, others = hashlib.sha256(), hashlib.sha256()
         with pa.ipc.new_file(str(path), _SCHEMA) as writer:
@@ -247,7 +271,10 @@ class Dataset:
                 writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
                 tokens.update(repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode())
                 others.update(repr([each["others"] for each in chunk]).encode())
-        return {"tokens_digest": tokens.hexdigest(), "others_digest": others.hexdigest()}
+        shortest = _splitting.shortest_openings(self._openings)
+        self._openings.clear()
+        same_prompt = [(question_hash([longer]), question_hash([shorter])) for longer, shorter in shortest.items()]
+        return {"tokens_digest": tokens.hexdigest(), "others_digest": others.hexdigest(), "same_prompt": same_prompt}
 
     def _say(self, is_whole: bool) -> None:
         """Each file once when it has been read, however many epochs a stream takes."""
@@ -281,3 +308,7 @@ def _digest(value: Any) -> str:
 
 def _hash(value: Any) -> int:
     return int(_digest(value)[:15], 16)
+
+
+def question_hash(question: Any) -> int:
+    return _hash(json.dumps(question, default=str))

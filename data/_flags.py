@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import tyro
+
 from console import Count, Fraction
 
 
@@ -44,6 +46,12 @@ class Flags:
     """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own win."""
     template_date: str | None = None
     """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
+    data_rules: tyro.conf.Suppress[int] = 2
+    """No flag. A stored run that began under rules 1 keeps its empty prompts, and holds out by `earlier_questions`."""
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_dataset or self.eval_split or self.eval_fraction)
 
     @property
     def datasets(self) -> list[str]:

@@ -1,35 +1,120 @@
-"""The rows on which models are compared: those that the flags hold out or, if they hold out none, all."""
+"""The rows on which models are compared: held out, never trained on, and formatted as in training."""
 
 import dataclasses
+import filecmp
+from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
+
+import console
 from common import Prompt
 from console import UserError
 from data import _load
 from data._dataset import Dataset
 from data._flags import Flags
-from data._layouts import Layout, Row
+from data._layouts import Kind, Layout, Row
 from data._mixture import Mixture
 from data._sources import Source
 from data._tokens import Tokenizer
+
+_HOW_TO_READ = ("columns", "encoding", "winner_values", "answer_order")
+
+
+@dataclasses.dataclass
+class PastRun:
+    """What a run folder says of its data."""
+
+    name: str
+    flags: Flags
+    is_agent: bool
+    trained_prompts: np.ndarray | None  # their hashes, which a stream's run and a run under data rules 1 may lack
+
+    def trained_on(self, name: str) -> bool:
+        return any(_is_same_data(own, name) for own in self.flags.datasets)
+
+    def has_seen(self, part: Dataset) -> np.ndarray:
+        """For each row, was its prompt in the training set?"""
+        if self.trained_prompts is not None:
+            return np.isin(part.questions, self.trained_prompts)
+        is_training_split = Path(part.name).expanduser().is_file() or part.split == (self.flags.split or "train")
+        if not (self.trained_on(part.name) and is_training_split):
+            return np.zeros(len(part), bool)
+        if self.is_agent:  # it hashed its rows in another way
+            return np.ones(len(part), bool)
+        return np.isin(part.questions, part.questions[~_load.is_held_out(part, self.flags)])
+
+
+def _is_same_data(one: str, other: str) -> bool:
+    """A file that is no longer where the run found it, and a Hub data set, are known by name."""
+    paths = Path(one).expanduser(), Path(other).expanduser()
+    if all(path.is_file() for path in paths):
+        return filecmp.cmp(*paths, shallow=False)
+    if all(path.exists() for path in paths):
+        return paths[0].samefile(paths[1])
+    return paths[0].name == paths[1].name
+
+
+def held_out_by(runs: Sequence[PastRun], flags: Flags) -> Flags:
+    """If the flags hold out no rows, and name no other data than a run's, the flags for the rows which it held out."""
+    for run in [] if flags.holds_out else reversed(runs):
+        is_its_data = all(map(run.trained_on, flags.datasets)) and flags.split in (None, run.flags.split or "train")
+        has_prompts = flags.datasets or not run.is_agent  # an environment's rows need not
+        if run.flags.holds_out and is_its_data and has_prompts:
+            console.say(f"taking the rows that {run.name} held out")
+            return _with_held_out(flags, run.flags)
+    return flags
+
+
+def _with_held_out(flags: Flags, run: Flags) -> Flags:
+    reading = {name: getattr(flags, name) or getattr(run, name) for name in _HOW_TO_READ}
+    flags = dataclasses.replace(flags, eval_split=run.eval_split, **reading)
+    datasets = flags.datasets or run.datasets
+    if run.eval_fraction:
+        where = {"dataset": datasets, "dataset_config": run.dataset_config, "split": run.split}
+        return dataclasses.replace(flags, eval_fraction=run.eval_fraction, eval_dataset=run.eval_dataset, **where)
+    # The training set is not read, since it may be a stream.
+    config = run.dataset_config if set(run.eval_dataset) <= set(run.datasets) else None
+    return dataclasses.replace(flags, dataset=None, dataset_config=config, eval_dataset=run.eval_dataset or datasets)
+
+
+def formatted_for(tokenizers: Sequence[Tokenizer], runs: Sequence[PastRun], flags: Flags) -> Flags:
+    """If a model was trained on chats, plain strings become chats, and a model with no template borrows that one's."""
+    if not (trained := next((each for each in reversed(tokenizers) if each.format == "chat"), None)):
+        return flags
+    for tokenizer in tokenizers:
+        if not tokenizer.hf.chat_template:
+            tokenizer.use_template(trained.hf.get_chat_template(), trained.hf)
+    if not flags.chat:
+        console.say("A model was trained on chats, so plain strings get the chat template, as with --chat.")
+    options = [flags.chat_template_kwargs, *(run.flags.chat_template_kwargs for run in reversed(runs))]
+    return dataclasses.replace(flags, chat=True, chat_template_kwargs=next(filter(None, options), None))
 
 
 def holds_pairs(flags: Flags) -> bool:
     if not (names := flags.eval_dataset or flags.datasets):
         return False
     layout = Layout("pairs", flags.columns, flags.chat, flags.winner_values, flags.answer_order)
-    split, default = (flags.eval_split, "test") if flags.eval_dataset else (flags.split, "train")
-    config = None if flags.eval_dataset else flags.dataset_config
+    split, default = (flags.eval_split, "test") if flags.eval_dataset or flags.eval_split else (flags.split, "train")
+    config = flags.dataset_config if names[0] in (flags.datasets or names) else None
     source = Source(names[0], split, default, config, False, layout.is_column, flags.encoding)
     return layout.fits(next(iter(source))[2])
 
 
-def pairs_to_judge(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Dataset:
-    return _held_out(*_load.load_pairs(_checked(flags), tokenizer, for_scorer))
+def pairs_to_judge(
+    flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False, runs: Sequence[PastRun] = ()
+) -> Dataset:
+    """Without those that one of the `runs` trained on."""
+    if for_scorer:
+        tokenizer.use_distinct_pad()
+    return _unseen(_held_out(flags, tokenizer, "pairs", for_scorer, reserve=0), runs)
 
 
-def prompts_to_judge(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> list[Prompt]:
-    """Each once, however many rows have it."""
-    dataset = _held_out(*_load.load_prompts(_checked(flags), tokenizer, max_new_tokens))
+def prompts_to_judge(
+    flags: Flags, tokenizer: Tokenizer, max_new_tokens: int, runs: Sequence[PastRun] = ()
+) -> list[Prompt]:
+    """Likewise, and each once, however many rows have it."""
+    dataset = _unseen(_held_out(flags, tokenizer, "prompts", for_scorer=False, reserve=max_new_tokens), runs)
     return list({tuple(prompt.ids): prompt for prompt in dataset}.values())
 
 
@@ -42,15 +127,28 @@ def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Pr
     return dataclasses.replace(prompt, ids=ids)
 
 
-def _checked(flags: Flags) -> Flags:
+def _held_out(flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool, reserve: int) -> list[Dataset]:
+    """The rows that the flags hold out or, if they hold out none, all."""
     if flags.streaming or flags.dataset_weights:
         raise UserError("--streaming and --dataset-weights are for training.")
-    if flags.eval_dataset and not flags.dataset:
-        return dataclasses.replace(
-            flags, dataset=flags.eval_dataset, eval_dataset=[], split=flags.eval_split, eval_split=None
-        )
-    return flags
+    if flags.dataset or not flags.eval_dataset:
+        train, evals = _load.load(flags, tokenizer, kind, for_scorer, reserve)
+        return [part for dataset in evals.values() or [train] for part in dataset.parts]
+    _load.set_date(flags, tokenizer)
+    flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
+    parts = [Dataset(name, flags, tokenizer, kind, False, for_scorer, reserve) for name in flags.datasets]
+    return _load.split_off(parts, flags)[1].parts if flags.eval_fraction else parts
 
 
-def _held_out(train: Dataset, evals: dict[str, Dataset]) -> Dataset:
-    return Mixture(list(evals.values()), []) if evals else train
+def _unseen(parts: list[Dataset], runs: Sequence[PastRun]) -> Dataset:
+    for run in runs:
+        before = sum(map(len, parts))
+        parts = [part.only(~run.has_seen(part)) for part in parts]
+        if not (left := sum(map(len, parts))):
+            raise UserError(
+                f"{run.name} was trained on these prompts, so a win there would say little. Name other rows with "
+                "--eval-dataset, or add --trained-rows."
+            )
+        if left < before:
+            console.say(f"left out {before - left:,} of {before:,} rows, since {run.name} was trained on their prompts")
+    return Mixture([part for part in parts if len(part)], [])

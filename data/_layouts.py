@@ -59,6 +59,8 @@ class Row:
     notes: set[str] = field(default_factory=set)
     is_started: bool = False  # the prompt ends inside an assistant's turn
     question: Any = None  # what rows with the same prompt have in common
+    opening: str = ""  # takes the question's place in a pair of whole texts
+    answers_nothing: bool = False
     is_liked: bool | None = None  # of a single answer with a label
 
 
@@ -241,11 +243,14 @@ class Layout:
                 (prompt, answers) if has_prompt else _splitting.strings(answers, self._kind, row.notes)
             )
         row.question = _splitting.question(row.prompt, row.answers, has_prompt)
+        row.opening = "" if has_prompt else _splitting.shared_opening(row.prompt, row.answers)
         if self._kind == "prompts":
             if _splitting.is_blank(row.prompt[: len(row.prompt) - row.is_started]):
                 raise Unusable("empty prompt")
         elif any(_splitting.is_blank(answer) for answer in (row.answers if is_chat else answers)):
             raise Unusable("empty answer")
+        else:
+            row.answers_nothing = _splitting.answers_nothing(row.prompt, row.answers, has_prompt)
         row.answers = row.answers[: {"pairs": 2, "texts": 1, "prompts": 0}[self._kind]]
 
     def _with_context(self, prompt: str, fields: "_Fields", is_chat: bool) -> str:

@@ -70,6 +70,10 @@ class Mixture(Dataset):
         return np.concatenate([part.questions for part in self._parts])
 
     @property
+    def parts(self) -> list[Dataset]:
+        return [each for part in self._parts for each in part.parts]
+
+    @property
     def mean_length(self) -> int:
         return int(np.mean([part.mean_length for part in self._parts]))
 

@@ -61,6 +61,9 @@ class Source:
         else:
             raise UserError(f"{name}: no such file or folder. Check the path given to --dataset or --eval-dataset.")
         self._identity = getattr(self._dataset, "_fingerprint", [name, split, config])
+        # That fingerprint is of how the set was made, and not of what it holds. A stream is not cached.
+        stored = [] if streaming else getattr(self._dataset, "cache_files", [])
+        self._arrow_files = [Path(each["filename"]) for each in stored]
 
     def _choose_files(self, folder: Path, split: str, required: bool) -> None:
         """Those named after the split or, where no name tells it, all that are not held out."""
@@ -92,9 +95,11 @@ class Source:
     def fingerprint(self) -> str:
         """Changes whenever the content does, whatever the files' names and dates."""
         digests = []
-        for path in self.files:
+        for path in self.files or self._arrow_files:
             with path.open("rb") as file:
                 digests.append(_files.suffix(path) + hashlib.file_digest(file, "sha256").hexdigest())
+        if self._arrow_files:
+            return str([self._identity, digests])  # slices of one split share their files
         return str(digests or self._identity)
 
     def parts(self) -> Iterator[Part]:

@@ -1,6 +1,7 @@
 """Where a prompt ends and its answers start, when the answers repeat it or there is no other."""
 
 import os
+import re
 from typing import Any
 
 from console import UserError
@@ -80,3 +81,37 @@ def question(prompt: Any, answers: list[Any], is_given: bool) -> Any:
     if is_given or not answers or (prompt or "").endswith(_HH_TURN):
         return [prompt.strip()]
     return [(prompt or "") + answers[0]]
+
+
+def shared_opening(prompt: Any, answers: list[Any]) -> str:
+    """The whole words with which both texts of a pair begin, if nothing else says where their prompt ends."""
+    if isinstance(prompt, list) or len(answers) < 2 or (prompt or "").endswith(_HH_TURN):
+        return ""
+    texts = [(prompt or "") + answer for answer in answers]
+    shared = os.path.commonprefix(texts)
+    if any(re.match(r"\w", text[len(shared) :]) for text in texts):  # they part within a word
+        shared = re.sub(r"(?<=\s)\w+\Z", "", shared)
+    return shared.strip()
+
+
+def shortest_openings(openings: set[str]) -> dict[str, str]:
+    """Two answers may begin alike too. So an opening that continues another has the same prompt as that one."""
+    spaced = sorted((" ".join(re.findall(r"\w+|\S", opening)) + " ", opening) for opening in openings)
+    shortest: dict[str, str] = {}
+    root_words = root = ""
+    for words, opening in spaced:
+        if root and words.startswith(root_words):
+            shortest[opening] = root
+        else:
+            root_words, root = words, opening
+    return shortest
+
+
+def answers_nothing(prompt: Any, answers: list[Any], is_given: bool) -> bool:
+    """Is there a place for a prompt, and no text in it?"""
+    if not isinstance(prompt, list):
+        return is_given and is_blank(prompt)
+    chat = prompt + answers[0]
+    last_answer = max((index for index, message in enumerate(chat) if message["role"] == "assistant"), default=0)
+    asked = [message["content"] for message in chat[:last_answer] if message["role"] == "user"]
+    return all(map(is_blank, asked)) if asked else is_given and not last_answer

@@ -5,10 +5,19 @@ from typing import Any
 
 from console import UserError
 from data import _values
-from data._dataset import Dataset, _hash
+from data._dataset import Dataset, _hash, question_hash
 from data._files import Unnamed
-from data._layouts import Layout
+from data._layouts import Layout, Unusable
 from data._report import FileReport
+
+
+def _question(row: dict[str, Any]) -> Any:
+    """The prompt as any other script finds it, so that all hold out the same ones. A row without one is its own."""
+    try:
+        parsed = Layout("prompts", [], False).parse(row)
+    except (UserError, Unusable):
+        return row.get("prompt", row)
+    return [parsed.opening] if parsed.opening else parsed.question
 
 
 class TaskDataset(Dataset):
@@ -31,17 +40,11 @@ class TaskDataset(Dataset):
             _values.check_text(value, name)
         report.layout, report.is_chat, report.lengths = ", ".join(row), True, {str(self.max_length): 1}
         report.kept = report.examples = report.kept + 1
-        content, question = (json.dumps(each, default=str) for each in (row, row.get("prompt", row)))
-        return [
-            {
-                "row": number,
-                "hash": _hash(content),
-                "question": _hash(question),
-                "more": content,
-                "edges": [],
-                "others": "",
-            }
-        ]
+        content = json.dumps(row, default=str)
+        record = {"row": number, "hash": _hash(content), "more": content, "edges": [], "others": ""}
+        record["question"] = question_hash(_question(row))
+        record["earlier_question"] = question_hash(row.get("prompt", row))
+        return [record]
 
     def _example(self, record: dict[str, Any]) -> Any:
         return json.loads(record["more"])

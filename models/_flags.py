@@ -1,5 +1,6 @@
 """The flags that say which model, and which of its weights are trained."""
 
+import os
 from dataclasses import dataclass, field
 
 from console import Positive, Whole
@@ -27,3 +28,8 @@ class Flags:
     """Run the Python code that comes with a model."""
     lora_alpha: Positive | None = None
     """The adapter's output is scaled by this over its rank. Twice the rank by default."""
+
+    @property
+    def uses_lora(self) -> bool:
+        """As far as is known without the Hub: a new adapter is asked for, or --model is an adapter's folder."""
+        return bool(self.lora_rank) or os.path.isfile(os.path.join(self.model, "adapter_config.json"))

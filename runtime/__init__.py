@@ -20,6 +20,7 @@ docs/modify.md explains every call, and docs/runs.md what is promised. `Report` 
 from runtime._batches import Batches
 from runtime._flags import Flags
 from runtime._optimizers import OnShards, Optimizers, learning_rates
+from runtime._past_runs import past_runs
 from runtime._record import with_earlier_defaults
 from runtime._released import Run
 from runtime._report import Report
@@ -34,5 +35,6 @@ __all__ = [
     "Run",
     "TrainingRun",
     "learning_rates",
+    "past_runs",
     "with_earlier_defaults",
 ]

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 import console
 from console import UserError
 from runtime import _log, _record, _saving
+from runtime._past_runs import TRAINED_PROMPTS
 
 _WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
 _WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+_WRITTEN += [TRAINED_PROMPTS]
 
 
 class Folder:
@@ -109,6 +112,12 @@ class Folder:
         self.record |= changes
         with _saving.explained(self.path):
             _saving.write_json(self.path / "run.json", self.record)
+
+    def keep_trained_prompts(self, hashes: np.ndarray) -> None:
+        """So that compare.py can leave them out, wherever the data has gone by then."""
+        with _saving.staging(self.path) as stage:
+            np.save(stage / TRAINED_PROMPTS, np.unique(hashes))
+            (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
 
     def keep_source(self, name: str, source: bytes) -> None:
         """As source/dpo.py, and a changed one as source/dpo-2.py and so on."""

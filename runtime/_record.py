@@ -34,7 +34,6 @@ _FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sa
 _LATER_FLAGS: dict[str, Any] = {"ref_model": None, "lora_alpha": None}  # what a run.json without them means
 _LATER_FLAGS |= {"top_p": 1.0, "ratio": "token", "drop_cut_off": False, "entropy_coef": 0.0}
 _LATER_FLAGS |= {"kl_estimator": "k3", "reward_probability": False}
-_FIRST_DEFAULTS = {"kl_coef": 0.05}  # for a run.json that has no "at_default"
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 _version = functools.cache(importlib.metadata.version)
 
@@ -50,8 +49,16 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=spell))
 
 
+def automatic_defaults(config: Any) -> dict[str, Any]:
+    """The flags whose default is `console.AUTO`, where they have the value that it stands for."""
+    names = [name for name in vars(config) if getattr(type(config), name, None) is console.AUTO]
+    filled_in = {name: getattr(dataclasses.replace(config, **{name: console.AUTO}), name) for name in names}
+    return {name: value for name, value in filled_in.items() if value == getattr(config, name)}
+
+
 def _at_default(config: Any) -> list[str]:
-    return [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
+    fixed = [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
+    return [*fixed, *automatic_defaults(config)]
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -71,8 +78,9 @@ def earlier_record(folder: Path) -> dict[str, Any] | None:
 
 
 def _were_at_default(earlier: dict[str, Any]) -> list[str]:
-    unlisted = [name for name, value in _FIRST_DEFAULTS.items() if earlier["flags"].get(name) == value]
-    return earlier.get("at_default", unlisted)
+    """The earliest run.json has no such list, so any of its flags may have been."""
+    did_not_exist = _LATER_FLAGS.keys() - earlier["flags"].keys()
+    return [*earlier.get("at_default", earlier["flags"]), *did_not_exist]
 
 
 def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
@@ -82,14 +90,16 @@ def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
         return config
     kept: dict[str, Any] = {}
     for name in sorted({*_were_at_default(earlier)} & {*_at_default(config)} - _FREE_FLAGS):
-        if (value := earlier["flags"][name]) != _plain(now := getattr(config, name)):
+        value, now = (_LATER_FLAGS | earlier["flags"])[name], getattr(config, name)
+        if value != _plain(now):
             console.say(f"--resume: {console.flag_name(name)} stays {value}, the default when this run started.")
             kept[name] = type(now)(value) if isinstance(now, tuple | Path) and value is not None else value
     # Where run.json does not hold the day, it was written on it.
     written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
     for name, part in vars(config).items():
-        if isinstance(part, data.Flags) and not part.template_date and (day := earlier.get("template_date", written)):
-            kept[name] = dataclasses.replace(part, template_date=day)
+        if isinstance(part, data.Flags):
+            day = part.template_date or earlier.get("template_date", written)
+            kept[name] = dataclasses.replace(part, template_date=day, data_rules=earlier["flags"].get("data_rules", 1))
     return dataclasses.replace(config, **kept)  # type: ignore[type-var]
 
 
@@ -138,7 +148,7 @@ def check_same_run(earlier: dict[str, Any], record: dict[str, Any], folder: Path
             f"--resume: {record['script']}.py has changed since this run last ran, and the rest follows the new "
             f"code. {folder / 'source'} keeps each version."
         )
-    record["at_default"] = sorted({*record["at_default"], *_were_at_default(earlier)})
+    record["at_default"] = sorted({*record["at_default"], *_were_at_default(earlier)} & record["flags"].keys())
 
 
 def _located(value: Any, record: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import data
 from common import Prompt
 from console import UserError
 from parallel import Workers
-from runtime import _log, _page, _saving
+from runtime import _log, _page, _past_runs, _saving
 
 _FILES = ("report.json", "report.html", "best.jsonl", "pairs.jsonl")
 _COLUMNS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
@@ -158,9 +158,7 @@ def _model_in(name: str) -> str:
 
 
 def _curves_of(path: str) -> list[dict[str, Any]]:
-    folder = Path(path).expanduser()
-    is_inside_a_run = (folder / "state.json").exists() or (folder / "best.json").exists()
-    return _log.read_metrics(folder.parent if is_inside_a_run else folder)
+    return _log.read_metrics(_past_runs.run_folder_of(path))
 
 
 def _without_nan(value: Any) -> Any:

@@ -50,6 +50,8 @@ class TrainingRun:
         self.flags, self._model_flags, self._batches, self._workers = flags, model_flags, batches, workers
         self._evals, script = evals, _calling_script()
         _flags.check(flags, model_flags, bool(evals))
+        for name, value in _record.automatic_defaults(config).items():
+            console.say(f"{console.flag_name(name)} is {value:g}, its default with these flags.")
         default = workers.gather(f"runs/{script.stem if script else algorithm}-{time.strftime('%Y%m%d-%H%M%S')}")[0]
         self._folder = Folder(Path(flags.output_dir or default).expanduser())
         self.folder = self._folder.path
@@ -117,6 +119,8 @@ class TrainingRun:
         if workers.is_main:
             self._outputs.rehearse()
             folder.write_record(inputs=inputs)
+            if not self._batches.train.streaming:
+                folder.keep_trained_prompts(self._batches.train.questions)
             if self._source is not None:
                 folder.keep_source(folder.record["script"], self._source)
         tracker = _sharing.Tracker(

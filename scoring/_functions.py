@@ -52,6 +52,10 @@ class Functions:
         self._timeout, self._guard = flags.reward_timeout, Guard()
         self._functions = self._guard.load("--reward-fn", flags.reward_fn, workers)
 
+    def ask_for(self, name: str) -> bool:
+        """Does any of them have a parameter of this name?"""
+        return any(name in inspect.signature(function).parameters for function in self._functions.values())
+
     def __call__(self, arguments: dict[str, Any], count: int) -> list[Tensor]:
         """Each function's scores. Plain ones run in turn on this thread, and async ones then side by side."""
         results: dict[str, Any] = {}

@@ -118,6 +118,8 @@ class Rewards:
             text if isinstance(prompt.text, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
+        if self._functions.ask_for("prompt_texts"):
+            arguments.setdefault("prompt_texts", [self.tokenizer.decode(prompt.ids) for prompt in prompts])
         arguments |= {
             "log_metric": log_metric,
             "log_extra": log_extra,

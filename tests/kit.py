@@ -36,6 +36,7 @@ PAIRS = [
 ]
 REWARDS = str(ROOT / "tests" / "reward_functions.py")
 ENVIRONMENTS = str(ROOT / "tests" / "environments.py")
+PAPERS_GRPO = {"kl_coef": 0.1, "kl_estimator": "k3", "advantage_scale": "std", "loss_mean": "sequence"}
 DECODERS = ["qwen2", "qwen3", "qwen3_moe", "llama", "gpt_neox", "gpt2"]
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
 _LLAMA = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "attention_dropout": 0.1}
@@ -153,10 +154,11 @@ def arguments(script, **flags):
     defaults = {"model": None if "model" in flags else tiny(), "output_dir": "run", "save_every": 0}
     defaults |= {"learning_rate": 1e-3, "batch_size": 4, "max_steps": 2}
     if script.split("_")[0] in ("ppo", "grpo"):  # a copy is called ppo_something
-        defaults |= {"max_new_tokens": 6, "batch_size": 8}
+        defaults |= {"max_new_tokens": 6, "batch_size": 8, "group_size": 4 if script.startswith("grpo") else None}
         defaults["reward_fn"] = None if "reward_model" in flags else f"{REWARDS}:vowels"
     if script == "agent":
-        defaults |= {"max_new_tokens": 4, "batch_size": 8, "max_turns": 3, "env": f"{ENVIRONMENTS}:Vowels"}
+        defaults |= {"max_new_tokens": 4, "batch_size": 8, "group_size": 4, "max_turns": 3}
+        defaults["env"] = f"{ENVIRONMENTS}:Vowels"
     if script == "distill":
         defaults |= {"max_new_tokens": 6, "teacher": None if "teacher" in flags else tiny("qwen3")}
     flags = defaults | flags
@@ -188,7 +190,7 @@ def _parsed(config_type, words):
 def _configure_quickly(script, flags):
     """tyro takes a quarter of a tiny run's time, so runs that differ only in some plain values share a parse."""
     config_type, words = importlib.import_module(script).Config, arguments(script, **flags)
-    if "--config" in words or "--model" not in words or script == "compare":  # then flags also come from a file
+    if "--config" in words or "--model" not in words or "--learning-rate" not in words:  # they depend on each other
         return console.parse(config_type, words)
     plain = {}
     for name, kind in (

@@ -47,13 +47,13 @@ def test_the_gradient_is_that_of_each_turn_as_it_was_sampled(monkeypatch, micro_
     flags = {"temperature": 0.7, "micro_batch_tokens": micro_batch_tokens}
     episodes, calls, gradient, metrics = spied(monkeypatch, **flags)
     scores = torch.tensor([episode.score for episode in episodes]).view(2, 4)
-    advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)).flatten()
+    advantages = (scores - scores.mean(1, keepdim=True)).flatten()
+    tokens = sum(sum(episode.tokens.scored) for episode in episodes)
     model = kit.stock(kit.tiny())
     for turn, (queries, responses) in enumerate(calls):
         running = [index for index, episode in enumerate(episodes) if episode.turns > turn]
         for index, query, response in zip(running, queries, responses, strict=True):
-            length = sum(episodes[index].tokens.scored)
-            (-advantages[index] * kit.naive_logprobs(model, query, response, 0.7).sum() / length / 8).backward()
+            (-advantages[index] * kit.naive_logprobs(model, query, response, 0.7).sum() / tokens).backward()
     torch.testing.assert_close(gradient, kit.flat_gradient(model), atol=1e-5, rtol=1e-4)
     assert len(calls) == 3 and len({episode.turns for episode in episodes}) > 1
     assert metrics["sampler_gap"] < 1e-5 and metrics["turns"] == sum(len(queries) for queries, _ in calls) / 8
@@ -61,7 +61,7 @@ def test_the_gradient_is_that_of_each_turn_as_it_was_sampled(monkeypatch, micro_
 
 
 def test_the_gradient_equals_trls_on_the_same_episodes(monkeypatch):
-    episodes, _, gradient, _ = spied(monkeypatch)
+    episodes, _, gradient, _ = spied(monkeypatch, **kit.PAPERS_GRPO)
     played = {
         "prompt_ids": [each.tokens.prompt for each in episodes],
         "completion_ids": [each.tokens.answer for each in episodes],
@@ -78,15 +78,17 @@ def test_the_gradient_equals_trls_on_the_same_episodes(monkeypatch):
     torch.testing.assert_close(gradient, seen[0], atol=1e-5, rtol=1e-4)
 
 
-def test_updates_of_one_turn_equal_grpos():
-    config = kit.configure("grpo", ppo_epochs=2, loss_mean="token", learning_rate=0.01)
+@pytest.mark.parametrize("flags", [{"kl_coef": 0.3}, kit.PAPERS_GRPO])
+def test_updates_of_one_turn_equal_grpos(flags):
+    config = kit.configure("grpo", ppo_epochs=2, num_minibatches=2, learning_rate=0.01, **flags)
     scores = torch.tensor([1.0, 0, 2, 5, 3, 3, 1, 0])
-    batch = common.collate([common.Tokens.join([5 + i // 4], [9 + i] * (1 + i % 3)) for i in range(8)])
+    sequences = [common.Tokens.join([5 + i // 4], [9 + i] * (1 + i % 3)) for i in range(8)]
     results = []
-    for script, rows in ((grpo, scores.isfinite()), (agent, torch.arange(8) // 4)):
+    for script, episodes in ((grpo, common.collate(sequences)), (agent, list(map(agent.Episode, sequences)))):
         learner = grpo.build(config)
+        learner.reference.core.model.norm.weight.data *= 1.5
         with kit.gradients() as seen:
-            script.optimize(learner, batch, script.group_advantages(scores, config), rows, config)
+            script.optimize(learner, script.estimate_advantages(learner, episodes, scores, config), config)
         results.append(torch.stack(seen))
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 

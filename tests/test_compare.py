@@ -17,7 +17,7 @@ import compare
 import console
 from console import UserError
 
-PROMPTS = [{"prompt": pair["prompt"]} for pair in kit.PAIRS[:12]]
+PROMPTS = [{"prompt": pair["prompt"]} for pair in kit.PAIRS[20:32]]
 VOWELS = f"{kit.REWARDS}:vowels"
 
 
@@ -95,8 +95,8 @@ def test_greedy_answers_their_kl_and_the_accuracy_equal_stock_transformers():
     kit.train("dpo", lora_rank=2, learning_rate=0.02, save_every=1)
     for path in Path("run").glob("adapter_*"):  # as in a run that was stopped
         path.unlink()
-    pairs = kit.load_pairs(kit.PAIRS[:12])
-    _, result = results(model=[kit.tiny(), "run"], dataset=kit.PAIRS[:12], temperature=0)
+    pairs = kit.load_pairs(kit.PAIRS[20:32])
+    _, result = results(model=[kit.tiny(), "run"], dataset=kit.PAIRS[20:32], temperature=0)
     base, trained = kit.stock(kit.tiny()), kit.stock("run/checkpoint-2")
 
     def log_ratio(prompt, answer):

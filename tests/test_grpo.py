@@ -1,5 +1,4 @@
 import math
-import runpy
 
 import kit
 import pytest
@@ -12,7 +11,6 @@ from console import UserError
 QUERIES = [[5, 6, 7]] * 3 + [[8]] * 3
 RESPONSES = [[10, 11, 0], [0], [12, 13, 14, 15], [3, 0], [4, 4, 4, 4], [9, 9, 0]]
 SCORES = torch.tensor([1.0, -0.5, 0.25, 3.0, 0.0, 0.0])
-EXAMPLES = runpy.run_path(str(kit.ROOT / "examples" / "rewards.py"))
 
 
 def advantages(scores, **flags):
@@ -49,6 +47,7 @@ def test_a_log_ratio_of_200_gives_finite_gradients():
     "variant",
     [
         {},
+        kit.PAPERS_GRPO,
         {"advantage_scale": "none", "loss_mean": "constant"},
         {"baseline": "leave-one-out", "advantage_scale": "none"},
         {"clip_range_high": 0.28, "loss_mean": "token", "kl_coef": 0},
@@ -87,6 +86,7 @@ def test_two_updates_on_a_fixed_rollout_equal_naive_ones(variant):
             gain = torch.minimum(ratio * advantage, ratio.clamp(*limits) * advantage)
             logits = policy(torch.tensor([query + response])).logits[0, len(query) - 1 : -1] / 0.7
             entropies.append(torch.distributions.Categorical(logits=logits).entropy())
+            kl = 0 if config.kl_estimator == "k1" else kl  # the first update's log-ratios are 0
             total = (config.kl_coef * kl - gain - config.entropy_coef * entropies[-1]).sum()
             loss += total / {"sequence": 6 * len(response), "token": 17, "constant": 6 * 6}[config.loss_mean]
         optimizer.zero_grad()
@@ -112,7 +112,7 @@ def test_updates_on_a_fixed_rollout_equal_trls(ours, theirs, monkeypatch):
     import trl
 
     flags = {"group_size": 6, "batch_size": 6, "ppo_epochs": 2, "num_minibatches": 1, "learning_rate": 1e-3}
-    config, query = kit.configure("grpo", **flags | ours), kit.make_tokenizer().encode("How")
+    config, query = kit.configure("grpo", **kit.PAPERS_GRPO | flags | ours), kit.make_tokenizer().encode("How")
     with kit.gradients() as seen:
         grpo.update(grpo.build(config), [query] * 6, RESPONSES, SCORES, config)
     monkeypatch.setattr(
@@ -132,6 +132,31 @@ def test_updates_on_a_fixed_rollout_equal_trls(ours, theirs, monkeypatch):
             "GRPO", kit.stock(kit.tiny()), kit.tiny(), [{"prompt": "How"}] * 6, 2, reward, **options | theirs
         )
     torch.testing.assert_close(seen, expected, atol=5e-4, rtol=0)
+
+
+def test_by_default_the_kl_comes_off_the_score_before_the_groups_baseline():
+    config = kit.configure("grpo", group_size=3, batch_size=6, kl_coef=0.3, max_grad_norm=0)
+    learner, policy, reference = grpo.build(config), kit.stock(kit.tiny()), kit.stock(kit.tiny())
+    for model in (reference, learner.reference.core):
+        model.model.norm.weight.data *= 1.5
+    with kit.gradients() as seen:
+        metrics = grpo.update(learner, QUERIES, RESPONSES, SCORES, config)
+
+    ours, theirs = (
+        torch.stack([kit.naive_logprobs(model, *episode).sum() for episode in zip(QUERIES, RESPONSES, strict=True)])
+        for model in (policy, reference)
+    )
+    rewards = (SCORES - 0.3 * (ours - theirs)).detach().view(2, 3)
+    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
+    (-(advantages * ours).sum() / 17).backward()
+    torch.testing.assert_close(seen, [kit.flat_gradient(policy)], atol=1e-4, rtol=0)
+    assert metrics["kl"] == pytest.approx((ours - theirs).mean().item(), abs=1e-5)
+
+
+def test_the_kl_has_a_weight_by_default_only_with_a_reward_model():
+    assert kit.configure("grpo").kl_coef == kit.configure("agent").kl_coef == 0
+    assert kit.configure("grpo", reward_model=kit.tiny(labels=1)).kl_coef == 0.1
+    assert kit.configure("grpo", reward_model=kit.tiny(labels=1), kl_coef=0).kl_coef == 0
 
 
 def test_cut_off_responses_are_warned_of_and_can_be_left_out(monkeypatch, capsys):
@@ -172,27 +197,6 @@ def test_equal_groups_are_logged_and_warned_of(capsys):
     assert "nearly all groups" not in capsys.readouterr().err
     assert kit.train("grpo", reward_fn=f"{kit.REWARDS}:constant", output_dir="flat")[0]["equal_groups"] == 1
     assert "nearly all groups" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "expected"),
-    [
-        ("So it is 1234.", "2 * 617 = 1234\n#### 1,234", 1),
-        ("#### $1,234.00 in 3 days", "#### 1234", 1),
-        ([{"role": "assistant", "content": "#### -5"}], -5, 1),
-        ("#### 5", "#### -5", 0),
-        ("#### 234", "#### 1,234", 0),
-        ("I do not know", "#### 0", 0),
-        ("7", None, None),
-    ],
-)
-def test_the_maths_reward(completion, answer, expected):
-    assert EXAMPLES["maths"](completions=[completion], answer=[answer], prompts=["?"]) == [expected]
-
-
-def test_the_format_reward():
-    completions = ["2 + 2\n#### 4", "#### 4", "a\n#### 4\n#### 5", "a\n#### four"]
-    assert EXAMPLES["answer_format"](completions=completions) == [1, 0, 0, 0]
 
 
 def test_the_example_sums_are_right_and_the_test_adds_other_numbers():

@@ -140,3 +140,16 @@ def test_logged_samples_are_of_distinct_prompts_in_the_number_and_length_asked()
     first = [row for row in kit.read_rows("run/samples.jsonl") if row["step"] == 0]
     assert len({row["prompt"] for row in first}) == len(first) == 5
     assert all(len(row["completion"]) <= len(kit.EOS) for row in first)
+
+
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"])
+def test_lora_gets_ten_times_the_default_learning_rate(script):
+    full, lora = (kit.configure(script, learning_rate=None, lora_rank=rank).learning_rate for rank in (0, 2))
+    assert lora == pytest.approx(10 * full)
+    assert kit.configure(script, learning_rate=full, lora_rank=2).learning_rate == full
+
+
+def test_loras_learning_rate_is_said_and_holds_for_a_saved_adapter_too(capsys):
+    first, _ = kit.train("dpo", learning_rate=None, lora_rank=2)
+    assert first["learning_rate"] == 1e-5 and "--learning-rate is 1e-05" in capsys.readouterr().out
+    assert kit.train("dpo", learning_rate=None, model="run", output_dir="more")[0]["learning_rate"] == 1e-5

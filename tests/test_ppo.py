@@ -61,7 +61,7 @@ def test_an_update_equals_a_naive_one(padding, entropy_coef, monkeypatch):
     monkeypatch.setattr(common, "collate", lambda sequences: collate(sequences, 7, padding))
     policy_folder, critic_folder = kit.tiny("gpt2"), kit.tiny("gpt2", labels=1)
     flags = {"ppo_epochs": 1, "num_minibatches": 1, "max_grad_norm": 0, "temperature": 0.7, "kl_coef": 0.3}
-    flags |= {"entropy_coef": entropy_coef}
+    flags |= {"entropy_coef": entropy_coef, "gae_lambda": 0.95}
     config = kit.configure("ppo", model=policy_folder, value_model=critic_folder, micro_batch_tokens=8, **flags)
     learner = ppo.build(config)
     policy, reference, critic = kit.stock(policy_folder), kit.stock(policy_folder), kit.stock(critic_folder, True)

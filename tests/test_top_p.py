@@ -45,7 +45,7 @@ def test_with_one_token_to_draw_a_scripts_kl_is_exact(script, monkeypatch):
     drawn, sample = [], models.sample
     monkeypatch.setattr(models, "sample", lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1])
     flags = {"top_p": 1e-6, "dataset": kit.PAIRS[:1], "eval_dataset": "rows.jsonl", "save_every": 1, "eval_every": 1}
-    metrics = kit.train(script, weight_decay=100, **flags)  # which moves it, though all samples are alike
+    metrics = kit.train(script, weight_decay=100, kl_coef=0.1, **flags)  # which moves it, though all samples are alike
     ids = torch.tensor([kit.make_tokenizer().encode(kit.PAIRS[0]["prompt"]) + drawn[2][0]])
     logits = (kit.stock(name)(ids).logits[0, -len(drawn[2][0]) - 1 : -1] for name in ("run/checkpoint-1", kit.tiny()))
     exact = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in logits))

@@ -1,0 +1,46 @@
+"""What the models that compare.py is given were trained on, as their run folders say."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+import console
+import data
+from runtime import _record, _saving
+
+TRAINED_PROMPTS = "trained_prompts.npy"
+
+
+def run_folder_of(model: str) -> Path:
+    """A checkpoint and best/ lie inside theirs."""
+    folder = Path(model).expanduser()
+    is_inside_a_run = (folder / "state.json").exists() or (folder / "best.json").exists()
+    return folder.resolve().parent if is_inside_a_run else folder
+
+
+def past_runs(models: list[str]) -> list[data.PastRun]:
+    """For those of them that one of our scripts wrote."""
+    return [run for run in map(_past_run, models) if run]
+
+
+def _past_run(model: str) -> data.PastRun | None:
+    folder = run_folder_of(model)
+    in_checkpoint = (_saving.json_if_ours(Path(model, "state.json")) or {}).get("run")
+    of_folder = _record.read_record(folder)
+    if not (record := in_checkpoint or of_folder):
+        return None
+
+    stored = {"data_rules": 1} | record["flags"]
+    flags = data.Flags(
+        **{each.name: stored[each.name] for each in dataclasses.fields(data.Flags) if each.name in stored}
+    )
+    flags.dataset = [console.located(name, record.get("folder")) for name in flags.datasets]
+    flags.eval_dataset = [console.located(name, record.get("folder")) for name in flags.eval_dataset]
+
+    is_at_home = of_folder and of_folder["id"] == record["id"]  # a checkpoint may have been copied elsewhere
+    try:
+        prompts = np.load(folder / TRAINED_PROMPTS) if is_at_home else None
+    except (OSError, ValueError, EOFError):
+        prompts = None
+    return data.PastRun(model, flags, record.get("algorithm") == "agent", prompts)
