@@ -12,7 +12,7 @@ Shapes: B episodes, G of them in a group, T sampled tokens in the longest episod
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -47,8 +47,8 @@ class Config:
     """k1 takes each episode's log-ratio off its score. k3, the paper's, is a term of each token's loss."""
     group_size: Count = 8
     """Episodes on each row."""
-    advantage_scale: Literal["none", "std"] = "none"
-    """Leave advantages as they are, or divide them by their group's standard deviation."""
+    advantage_scale: Literal["batch", "std", "none"] = "batch"
+    """Divide advantages by the standard deviation of the batch's rewards, or of their group's, or by nothing."""
     loss_mean: Literal["token", "sequence"] = "token"
     """Weigh all sampled tokens alike, or all episodes alike."""
     ppo_epochs: Count = 1
@@ -116,12 +116,18 @@ def group_advantages(rewards: Tensor, config: Config) -> Tensor:
     others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
     std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
-    return (advantages / (std + 1e-4 if config.advantage_scale == "std" else 1)).flatten().float()
+    scale: Any = {"std": std + 1e-4, "batch": _deviation(groups) + 1e-4, "none": 1}[config.advantage_scale]
+    return (advantages / scale).flatten().float()
 
 
 def equal_groups(scores: Tensor, config: Config) -> float:
     """The share of groups in which no score beats another."""
     return (group_advantages(scores, config).view(-1, config.group_size) == 0).all(1).float().mean().item()
+
+
+def _deviation(scores: Tensor) -> float:
+    known = scores[scores.isfinite()]
+    return known.std().item() if len(known) > 1 else 0.0
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config) -> dict[str, Tensor]:
@@ -303,7 +309,10 @@ def main(config: Config) -> None:
         for name, held_out in evals.items():
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
-                episodes = play(learner, environments, environments.reset(list(held_out)), train.max_length, config)
+                rows, episodes = list(held_out), []
+                for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
+                    openings = environments.reset(rows[start : start + config.batch_size])
+                    episodes += play(learner, environments, openings, train.max_length, config)
                 log_episodes(episodes, episodes, tokenizer, run)
         run.save_if_best()
 

@@ -13,10 +13,14 @@ _USAGE = f"""usage: plainrlhf {{{",".join(_SCRIPTS)}}} [--help] [FLAGS]
 
 def _copy(script: str, target: Path) -> None:
     try:
-        with target.open("xb") as file:  # never over a file that exists
-            file.write((_HERE / f"{script}.py").read_bytes())
+        target.touch(exist_ok=False)  # never over a file that exists
     except OSError as error:
         _refuse(f"error: cannot write {target} ({error.strerror}). Choose another name.")
+    try:
+        target.write_bytes((_HERE / f"{script}.py").read_bytes())
+    except OSError as error:
+        target.unlink()
+        _refuse(f"error: cannot write {target} ({error.strerror}).")
     print(f"wrote {target}. Edit it, and run it with: plainrlhf {target}")
 
 

@@ -170,7 +170,8 @@ def collate_pairs(pairs: Sequence[Pair], pad_id: int = 0, pad_to_multiple_of: in
 
 def save_model(model: Any, tokenizer: Any, folder: Path, state_dict: dict[str, Tensor] | None = None) -> None:
     """Write a transformers model or a peft adapter, and its tokenizer, as stock `from_pretrained` reads them."""
-    # An adapter holds the embedding rows that it trained, so it needs no copy of the whole matrix.
-    options = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
+    options = {}
+    if hasattr(model, "peft_config"):  # it holds the rows that it trained, so the whole matrix only if it came with one
+        options["save_embedding_layers"] = getattr(model, "has_own_embeddings", False)
     model.save_pretrained(folder, state_dict=state_dict, **options)
     tokenizer.save_pretrained(folder)

@@ -39,8 +39,8 @@ class Config:
     """Hub ids, models, adapters, checkpoints or run folders."""
     best_of: Count = 1
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
-    pass_score: float = 1.0
-    """The score from which an answer counts for pass@n."""
+    pass_score: float | None = None
+    """The score from which an answer counts for pass@n, 1 by default. If given, the data written needs it too."""
     max_new_tokens: Whole = 512
     """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
     temperature: NonNegative = 1.0
@@ -75,28 +75,55 @@ def wins(lead: Tensor) -> Tensor:
     return (lead.sign() + 1).where(~lead.isnan(), math.nan) / 2
 
 
-def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
-    """The mean and its 95% interval. Outcomes for one prompt go together, so each prompt counts as one draw.
+def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
+    """The mean by weights that sum to 1, and its 95% interval. A prompt's outcomes go together, and count as one draw.
 
-    Two wins and two losses are added (Agresti and Coull 1998), or a few prompts that all agree would give certainty.
+    Two prompts won and two lost are added (Agresti and Coull 1998), or a few that all agree would give certainty.
     """
-    known = ~outcomes.isnan()
-    outcomes, groups = outcomes[known].double(), prompt_of[known].unique(return_inverse=True)[1]
-    sums = torch.cat([groups.bincount(outcomes), torch.tensor([0, 0, 1, 1])])
-    counts = torch.cat([groups.bincount(), torch.ones(4)])
-    centre, rate = (sums.sum() / counts.sum()).item(), outcomes.mean().item()
-    margin = 1.96 * ((sums - centre * counts).norm() / counts.sum()).item()
+    if not len(outcomes):
+        return math.nan, [math.nan, math.nan]
+    prompts = prompt_of.unique(return_inverse=True)[1]
+    won, weight = prompts.bincount(weights * outcomes), prompts.bincount(weights)  # (P,) each
+    rate = won.sum().clamp(0, 1).item()
+
+    added = weight.square().sum()  # a typical prompt's weight: 1 / P if all weigh alike
+    won = torch.cat([won, added * torch.tensor([0, 0, 1, 1])])
+    weight = torch.cat([weight, added * torch.ones(4)])
+    centre = (won.sum() / weight.sum()).item()
+    margin = 1.96 * ((won - centre * weight).norm() / weight.sum()).item()
     return rate, [max(min(centre - margin, rate), 0.0), min(max(centre + margin, rate), 1.0)]
 
 
-def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor) -> float:
+def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
+    known = ~outcomes.isnan()
+    outcomes = outcomes[known].double()
+    return outcomes.mean().item(), weighted_rate(outcomes, torch.ones_like(outcomes) / len(outcomes), prompt_of[known])[
+        1
+    ]
+
+
+def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> tuple[float, list[float] | None]:
     """Where a fit of the outcomes to which answer is longer, and by how much, passes through equal lengths."""
     known = ~outcomes.isnan()
     outcomes, extra = outcomes[known].double(), extra_length[known].double()
     if not len(extra) or extra.min() > 0 or extra.max() < 0:
-        return math.nan  # one side is always the longer, so length and merit cannot be told apart
+        return math.nan, None  # one side is always the longer, so length and merit cannot be told apart
     slopes = [extra.sign(), extra] if len(extra.unique()) > 3 else [extra.sign()]
-    return (torch.stack([torch.ones_like(extra), *slopes], dim=1).pinverse() @ outcomes)[0].clamp(0, 1).item()
+    weights = torch.stack([torch.ones_like(extra), *slopes], dim=1).pinverse()[0]  # each outcome's, in the intercept
+    return weighted_rate(outcomes, weights, prompt_of[known])
+
+
+def usable(answers: dict[str, Any], config: Config) -> Tensor:
+    """Which answers are fit to train on: (P, N). They have ended, and have not failed."""
+    scores = answers["score"]
+    if config.pass_score is not None:
+        has_failed = scores < config.pass_score
+    else:
+        has_failed = (scores == scores[:, :1]).all(1, keepdim=True) & (scores <= 0)  # none is any better
+        for reward in answers["rewards"]:
+            if ((reward == 0) | (reward == 1) | reward.isnan()).all():  # it is a check
+                has_failed = has_failed | (reward == 0)
+    return answers["ended"].bool() & ~has_failed
 
 
 def best_of(scores: Tensor, n: int) -> float:
@@ -132,6 +159,7 @@ def answer(
 ) -> dict[str, Any]:
     """N answers to each prompt as a list of texts, and their score, length, end and log-ratio: (P, N) each."""
     tokenizer, texts, parts = policy.tokenizer, [], []
+    each_reward: dict[str, list[Tensor]] = {name: [] for name in (rewards.names if rewards else [])}
     is_alike = tokenizer.fingerprint() == baseline.tokenizer.fingerprint()
     own = prompts if is_alike else [data.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
     has_kl = models.reads_ids_of(baseline, policy)
@@ -139,12 +167,15 @@ def answer(
     torch.manual_seed(config.seed)  # the same draws for every model, so that one ties with itself
     for start in console.progress("answering", iterable=range(0, len(own), size), unit="batch"):
         batch = [prompt for prompt in own[start : start + size] for _ in range(config.best_of)]
-        responses = models.sample(policy, workers, [p.ids for p in batch], config.max_new_tokens, config.temperature)
+        queries = [prompt.ids for prompt in batch]
+        responses = models.sample(policy, workers, queries, config.max_new_tokens, config.temperature, paired=True)
         texts += [scoring.completion(tokenizer, *each) for each in zip(batch, responses, strict=True)]
         scores = log_ratios = torch.full((len(batch),), math.nan)
         if rewards:
             rewards.tokenizer = tokenizer
-            scores = rewards(batch, responses)[0]
+            scores, logged = rewards(batch, responses)
+            for name, so_far in each_reward.items():
+                so_far.append(logged[name])
         if policy is baseline:
             log_ratios = torch.zeros(len(batch))
         elif has_kl:
@@ -154,7 +185,9 @@ def answer(
         facts = torch.tensor([[len(ids), ids[-1] in tokenizer.stop_ids] for ids in responses])
         parts.append(torch.column_stack([scores, facts, log_ratios]))
     columns = torch.cat(parts).view(len(own), config.best_of, -1).unbind(2)
-    return dict(zip(("score", "length", "ended", "kl"), columns, strict=True)) | {"texts": texts}
+    answers: dict[str, Any] = dict(zip(("score", "length", "ended", "kl"), columns, strict=True))
+    answers["rewards"] = [torch.cat(so_far).view(len(own), -1) for so_far in each_reward.values()]
+    return answers | {"texts": texts, "is_usable": usable(answers, config)}
 
 
 def judge_answers(ours: dict[str, Any], first: dict[str, Any], config: Config) -> dict[str, Any]:
@@ -164,13 +197,14 @@ def judge_answers(ours: dict[str, Any], first: dict[str, Any], config: Config) -
         outcomes, extra_length = wins(ours["score"] - first["score"]), ours["length"] - first["length"]  # (P, N)
         prompt_of = torch.arange(len(outcomes))[:, None].expand_as(outcomes)
         result["win_rate"], result["win_rate_interval"] = rate_with_interval(outcomes, prompt_of)
-        result["win_rate_at_equal_length"] = rate_at_equal_length(outcomes, extra_length)
+        rate, interval = rate_at_equal_length(outcomes, extra_length, prompt_of)
+        result |= {"win_rate_at_equal_length": rate, "win_rate_at_equal_length_interval": interval}
     if config.best_of > 1:
         scores = ours["score"][ours["score"].isfinite().all(1)]
         sizes = sorted({config.best_of, *(2**power for power in range(config.best_of.bit_length()))})
+        passes = scores >= (1 if config.pass_score is None else config.pass_score)
         result["best_of"] = [
-            {"n": n, "score": best_of(scores, n), "pass": best_of(scores >= config.pass_score, n), "kl": best_of_kl(n)}
-            for n in sizes
+            {"n": n, "score": best_of(scores, n), "pass": best_of(passes, n), "kl": best_of_kl(n)} for n in sizes
         ]
     return result
 

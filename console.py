@@ -22,8 +22,8 @@ from tqdm import tqdm
 _Config = TypeVar("_Config")
 _GATHERED = {"--dataset", "--eval-dataset", "--config"}
 _NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "track", "template_date"}  # by a new run
-_PATHS = {"model", "dataset", "eval_dataset", "chat_template", "reward_model", "reward_fn", "value_model", "ref_model"}
-_PATHS |= {"teacher", "env"}
+PATHS = {"model", "dataset", "eval_dataset", "chat_template", "reward_model", "reward_fn", "value_model", "ref_model"}
+PATHS |= {"teacher", "env"}
 
 
 class UserError(Exception):
@@ -142,6 +142,8 @@ def parse(config_type: type[_Config], args: list[str] | None = None) -> _Config:
     if "--resume" in given and given.get("--output-dir") and not set(given) & {"--model", "--dataset"}:
         with contextlib.suppress(UserError):  # the run itself says what is wrong with its folder
             given = _over(given, _from_file(str(Path(given["--output-dir"][-1], "run.json")), known, resuming=True))
+    for flag in given.keys() & map(flag_name, PATHS):  # a shell leaves ~ alone in a file and after =
+        given[flag] = list(map(os.path.expanduser, given[flag]))
     words = [word for flag, values in given.items() for word in _spelled(flag, values)]
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff)
     description = f"{sys.modules[config_type.__module__].__doc__}\n--config FILE reads flags from TOML or a run.json."
@@ -206,7 +208,7 @@ def _from_file(name: str, known: dict[str, Any], resuming: bool = False) -> dict
         if isinstance(value, bool):
             words[flag_name(key if value else f"no_{key}")] = []
         else:
-            started_in = content.get("folder") if is_record and key in _PATHS else None
+            started_in = content.get("folder") if is_record and key in PATHS else None
             words[flag_name(key)] = [
                 _word(each, started_in) for each in (value if isinstance(value, list) else [value])
             ]

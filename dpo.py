@@ -4,6 +4,7 @@
 
 Rafailov et al. 2023 (arXiv 2305.18290), eq. 7, with AdamW in place of RMSprop. The reference is the model before
 training. It never changes, so its log-probs are computed once, ahead of the first step, and no copy of it is kept.
+On plain text, such as code, the chosen answers' token loss is added, since there DPO alone makes them less likely too.
 
     python dpo.py --model Qwen/Qwen2.5-0.5B-Instruct --dataset pairs.jsonl
 
@@ -11,7 +12,7 @@ Shapes: B pairs, T tokens in the longest answer.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -44,8 +45,8 @@ class Config:
     """The share of labels assumed to be wrong, below 0.5. For sigmoid and simpo."""
     simpo_gamma: NonNegative = 0.5
     """The margin that simpo asks for."""
-    nll_weight: NonNegative = 0.0
-    """Adds this weight times the chosen answers' mean token loss, which keeps them likely."""
+    nll_weight: NonNegative | None = None
+    """The weight of the chosen answers' mean token loss, which keeps them likely: 0 on chats, 1 on plain text."""
     batch_size: Count = 8
     """Pairs a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -145,7 +146,7 @@ def forward(
     )
     nll = -chosen / mean_length  # its mean over the pairs is the mean over their tokens
     return {
-        "loss": loss + config.nll_weight * nll,
+        "loss": loss + config.nll_weight * nll if config.nll_weight else loss,
         "accuracy": ((chosen_reward - rejected_reward).round(decimals=4).sign() + 1) / 2,  # a near tie counts half
         "margin": chosen_reward - rejected_reward,
         "chosen_reward": chosen_reward,
@@ -191,6 +192,9 @@ def main(config: Config) -> None:
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)
+    if config.nll_weight is None:
+        config = replace(config, nll_weight=0.0 if train.has_dialogues else 1.0)
+        console.say(f"--nll-weight is {config.nll_weight:g}, its default with this data.")
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
     run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers)
 

@@ -4,8 +4,8 @@
 
 Shao et al. 2024 (arXiv 2402.03300), eq. 3, with three departures, because the paper's loss ends at another policy than
 the best one for this objective. The KL is taken off the score, as in PPO, and is no term of the loss. Advantages are
-not divided by their group's deviation. All tokens weigh alike, and not all responses. docs/grpo.md has the flags for
-the paper's form, and for Dr. GRPO, RLOO, DAPO and GSPO.
+divided by the batch's deviation, and not by their group's. All tokens weigh alike, and not all responses.
+docs/grpo.md has the flags for the paper's form, and for Dr. GRPO, RLOO, DAPO and GSPO.
 
     python grpo.py --model SFT_MODEL --reward-fn examples/rewards.py:maths --dataset problems.jsonl
 
@@ -52,8 +52,8 @@ class Config:
     """Responses to each prompt."""
     baseline: Literal["mean", "leave-one-out"] = "mean"
     """What a score is compared with: its group's mean, or the mean of the others in its group."""
-    advantage_scale: Literal["none", "batch", "std"] = "none"
-    """Leave advantages as they are, or divide them by the standard deviation of the batch's rewards or the group's."""
+    advantage_scale: Literal["batch", "std", "none"] = "batch"
+    """Divide advantages by the standard deviation of the batch's rewards, or of their group's, or by nothing."""
     loss_mean: Literal["token", "sequence", "constant"] = "token"
     """Weigh all tokens alike, or all responses alike, or divide by --max-new-tokens whatever the lengths."""
     ppo_epochs: Count = 1

@@ -1,6 +1,6 @@
 """Does DPO make good code less likely? Train on a Python line's end against a corrupted one.
 
-    python benchmarks/drift.py --steps 300 --flags='--lora-rank 16'
+    python benchmarks/drift.py --flags='--lora-rank 16'
 
 The lines come from the standard library of the Python that runs this, or from --source.
 """
@@ -8,6 +8,7 @@ The lines come from the standard library of the Python that runs this, or from -
 import json
 import random
 import re
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def line_loss(model_name: str, pairs: list[dict[str, str]]) -> float:
     return total / count
 
 
-def main(steps: int = 300, flags: str = "", source: Path = Path(random.__file__).parent) -> None:
+def main(steps: int = 400, flags: str = "", source: Path = Path(random.__file__).parent) -> None:
     """Take one pass over as many pairs as `steps` need, with dpo.py's defaults and `flags`."""
     pairs = make_pairs(source, _HELD_OUT + steps * _BATCH_SIZE)
     held_out, train = pairs[:_HELD_OUT], pairs[_HELD_OUT:]
@@ -66,7 +67,8 @@ def main(steps: int = 300, flags: str = "", source: Path = Path(random.__file__)
         data, output = Path(folder, "pairs.jsonl"), Path(folder, "run")
         data.write_text("".join(json.dumps(pair) + "\n" for pair in train))
         metrics = records.train("dpo", str(output), "--model", _MODEL, "--dataset", data, *flags.split())
-        print(json.dumps(records.curves(metrics, "chosen_drift", "chosen_reward", "accuracy")))
+        for name in ("chosen_drift", "chosen_reward", "accuracy"):
+            print(f"{name} over the last 50 steps: {statistics.mean(line[name] for line in metrics[-50:]):.3f}")
         print(f"after: held-out loss {line_loss(str(output), held_out):.3f}")
 
 

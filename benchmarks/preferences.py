@@ -79,6 +79,7 @@ def run(
             Path(scratch, f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         save_start(script, start)
         flags = ["--model", start, "--dataset", data, "--batch-size", _BATCH_SIZE, "--learning-rate", rate]
+        flags += ["--nll-weight", 0] if script == "dpo" else []  # as in TRL
         records.train(script, ours, *flags, *precision)
         job = {"script": script, "model": start, "data": data, "batch_size": _BATCH_SIZE, "learning_rate": rate}
         job |= {"steps": steps, "minibatches": 1, "setting": {"micro_batch": 4, "bf16": bf16}}

@@ -244,6 +244,7 @@ def compare(job: dict[str, Any], config: Config, settings: list[dict[str, Any]],
     settings = settings if config.peer_setting is None else [settings[config.peer_setting]]
     setting = fastest_setting(python, job, settings) if python and has_peer else None
     flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
+    flags += ["--nll-weight", 0] if job["script"] == "dpo" else []  # as in TRL
     ours, theirs = [], []
     for _ in range(config.repeats):
         ours.append(

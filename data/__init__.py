@@ -21,6 +21,7 @@ from data._judging import (
 )
 from data._labelled import count_labels
 from data._load import load_labelled, load_pairs, load_prompts, load_tasks, load_texts
+from data._sources import is_hub_id
 from data._tokenizer_loading import base_model
 from data._tokenizer_loading import load as load_tokenizer
 from data._tokens import Tokenizer
@@ -38,6 +39,7 @@ __all__ = [
     "formatted_for",
     "held_out_by",
     "holds_pairs",
+    "is_hub_id",
     "load_labelled",
     "load_pairs",
     "load_prompts",

@@ -47,7 +47,7 @@ class Dataset:
     ) -> None:
         self.name, self.streaming, self.date = name, flags.streaming and training, tokenizer.date
         self._flags, self._tokenizer, self._kind, self._for_scorer = flags, tokenizer, kind, for_scorer
-        self.max_length = flags.max_length or min(1024, tokenizer.max_length)
+        self.max_length = flags.length_limit(tokenizer.max_length)
         if self.max_length > tokenizer.max_length:
             raise UserError(f"--max-length {self.max_length} is above this model's limit of {tokenizer.max_length}.")
         if reserve >= self.max_length:
@@ -78,6 +78,7 @@ class Dataset:
             self._table = self._cached()
             self._rows = np.arange(len(self._table))
         self.is_chat = any(report.is_chat for report in self._reports)
+        self.has_dialogues = any(report.has_dialogues for report in self._reports)  # as chats or written out
         self._say(is_whole=not self.streaming)
         for left_out in self._source.left_out:
             console.say(f"  left out {left_out}")
@@ -224,6 +225,7 @@ class Dataset:
                 _report.count(report.dropped, str(reason), number)
             report.unused |= dict.fromkeys(row.unused + ["margin"] * (bool(row.margin) and not self._for_scorer))
             report.is_chat |= isinstance(row.prompt, list)
+            report.has_dialogues |= row.is_dialogue
         for note in sorted({note for row in rows for note in row.notes}) if records else ():
             _report.count(report.notes, note, number)
         report.layout, report.kept = layout.description, report.kept + bool(records)

@@ -49,6 +49,9 @@ class Flags:
     data_rules: tyro.conf.Suppress[int] = 2
     """No flag. A stored run that began under rules 1 keeps its empty prompts, and holds out by `earlier_questions`."""
 
+    def length_limit(self, of_model: int) -> int:
+        return self.max_length or min(1024, of_model)
+
     @property
     def holds_out(self) -> bool:
         return bool(self.eval_dataset or self.eval_split or self.eval_fraction)

@@ -71,8 +71,8 @@ def _with_held_out(flags: Flags, run: Flags) -> Flags:
     flags = dataclasses.replace(flags, eval_split=run.eval_split, **reading)
     datasets = flags.datasets or run.datasets
     if run.eval_fraction:
-        where = {"dataset": datasets, "dataset_config": run.dataset_config, "split": run.split}
-        return dataclasses.replace(flags, eval_fraction=run.eval_fraction, eval_dataset=run.eval_dataset, **where)
+        flags = dataclasses.replace(flags, dataset=datasets, dataset_config=run.dataset_config, split=run.split)
+        return dataclasses.replace(flags, eval_fraction=run.eval_fraction, eval_dataset=run.eval_dataset)
     # The training set is not read, since it may be a stream.
     config = run.dataset_config if set(run.eval_dataset) <= set(run.datasets) else None
     return dataclasses.replace(flags, dataset=None, dataset_config=config, eval_dataset=run.eval_dataset or datasets)

@@ -61,6 +61,7 @@ class Row:
     question: Any = None  # what rows with the same prompt have in common
     opening: str = ""  # takes the question's place in a pair of whole texts
     answers_nothing: bool = False
+    is_dialogue: bool = False  # a chat, or one written out as a string
     is_liked: bool | None = None  # of a single answer with a label
 
 
@@ -230,6 +231,7 @@ class Layout:
         names_roles = is_alpaca or "system" in fields.found or "history" in fields.found
         is_chat = any(isinstance(text, list) for text in texts)
         if isinstance(texts[0], str) and not is_chat and self._is_templated(texts[0]):
+            row.is_dialogue = True
             row.notes.add("already templated, and taken as it is" + ("" if has_prompt else ", the user's turns too"))
         else:
             is_chat = is_chat or self._chat or (names_roles and has_prompt)
@@ -242,6 +244,7 @@ class Layout:
             row.prompt, row.answers = (
                 (prompt, answers) if has_prompt else _splitting.strings(answers, self._kind, row.notes)
             )
+        row.is_dialogue |= is_chat or _splitting.is_transcript(row.prompt)
         row.question = _splitting.question(row.prompt, row.answers, has_prompt)
         row.opening = "" if has_prompt else _splitting.shared_opening(row.prompt, row.answers)
         if self._kind == "prompts":

@@ -17,6 +17,7 @@ class Mixture(Dataset):
         self._parts, self._shares = parts, np.array(weights) / sum(weights) if weights else None
         self._tokenizer, self.streaming, self.date = parts[0]._tokenizer, parts[0].streaming, parts[0].date
         self.name, self.is_chat = " ".join(part.name for part in parts), any(part.is_chat for part in parts)
+        self.has_dialogues = any(part.has_dialogues for part in parts)
         self.fingerprint = str([[part.fingerprint for part in parts], weights])
         self.columns_fingerprint = str([part.columns_fingerprint for part in parts])
         self.files = [path for part in parts for path in part.files]

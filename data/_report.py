@@ -15,6 +15,7 @@ class FileReport:
 
     layout: str = ""
     is_chat: bool = False
+    has_dialogues: bool = False
     kept: int = 0
     examples: int = 0
     truncated: int = 0

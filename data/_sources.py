@@ -52,9 +52,7 @@ class Source:
             self.left_out += [f"the split {split!r}, as one file has no splits"] * (split not in (None, default_split))
         elif path.is_dir() and not saved and not config:
             self._choose_files(path, split or default_split, required=split is not None)
-        elif path.is_dir() or (
-            re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and _files.suffix(path) not in _files.SUFFIXES
-        ):
+        elif path.is_dir() or is_hub_id(name):
             self._dataset = _load_dataset(str(path), saved, split or default_split, config, streaming)
             others = [each.parent.name for each in sorted(path.glob("*/state.json"))] if saved else []
             self.left_out += [f"the split {each!r}" for each in others if each != (split or default_split)]
@@ -113,6 +111,12 @@ class Source:
 
     def __iter__(self) -> Iterator[tuple[str, int, dict[str, Any]]]:
         return (row for part in self.parts() for row in part.rows)
+
+
+def is_hub_id(name: str) -> bool:
+    """By its form alone."""
+    is_file = _files.suffix(Path(name)) in {*_files.SUFFIXES, ".jinja"}
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not is_file
 
 
 def _checked(origin: str, rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[str, int, dict[str, Any]]]:

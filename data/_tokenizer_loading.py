@@ -48,6 +48,11 @@ def _load(name: str, flag: str, trust_remote_code: bool) -> tuple[Any, Any, list
         raise UserError(f"{flag} {name}: no such file or folder, and not a Hub id.")
     try:
         base = base_model(name) or name
+        if Path(base).is_absolute() and not Path(base).exists():
+            raise UserError(
+                f"{flag} {name} is an adapter, and its base {base} is gone. Put that model back, or write where it "
+                "is now as base_model_name_or_path in adapter_config.json."
+            )
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code).get_text_config()
         has_own = base == name or transformers.utils.has_file(name, "tokenizer_config.json")
         hf = transformers.AutoTokenizer.from_pretrained(name if has_own else base, trust_remote_code=trust_remote_code)
@@ -55,6 +60,8 @@ def _load(name: str, flag: str, trust_remote_code: bool) -> tuple[Any, Any, list
             hf = transformers.AutoTokenizer.from_pretrained(name if has_own else base, mistral_format=False)
         if not hf.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer files")
+    except UserError:
+        raise
     except Exception as error:  # the Hub client, the config and the tokenizer each raise their own kinds
         if "trust_remote_code" in str(error):
             raise UserError(f"{flag} {name} brings its own code. Add --trust-remote-code if you trust it.") from None

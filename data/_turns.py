@@ -27,9 +27,11 @@ class Turns:
         # Tool and think tags too: with one, a tool's result could close itself and go on as the model.
         tags = [token for token in tokenizer.hf.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token)]
         self._tag = re.compile("|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or "(?!)")
+        # A text of so many characters fills the episode, even if it is made of the longest token alone.
+        self._most_characters = flags.length_limit(tokenizer.max_length) * max(map(len, tokenizer.hf.get_vocab()))
 
     def opening(self, messages: Any, tools: Any) -> list[int]:
-        chat = _as_chat(messages, "reset")
+        chat = self._bounded(_as_chat(messages, "reset"))
         tools = [_values.tool(tool) for tool in _values.as_json(tools, "tools", list | tuple) or []]
         if chat[-1]["role"] == "assistant":
             raise UserError("the opening must not end with an assistant's message: that turn is the model's.")
@@ -39,7 +41,7 @@ class Turns:
 
     def after(self, response: list[int], observation: Any) -> list[int]:
         """The rest of the response's turn, the observation, and the header that asks for the next response."""
-        chat, tokenizer = _as_chat(observation, "observation"), self.tokenizer
+        chat, tokenizer = self._bounded(_as_chat(observation, "observation")), self.tokenizer
         if wrong := {message["role"] for message in chat} - {"user", "tool"}:
             raise UserError(f"an observation has the role {wrong.pop()!r}. Use user or tool.")
         chat = [each | {"content": self._tag.sub(_broken, each["content"])} for each in chat]
@@ -49,6 +51,14 @@ class Turns:
         # Where the terminator is the next turn's header, another than the one sampled has to stay.
         has_ended = response[-1] == end if tokenizer._dialect.opens_next else response[-1] in tokenizer.stop_ids
         return ids[ids.index(end) + 1 :] if has_ended and end in ids else ids
+
+    def _bounded(self, chat: Chat) -> Chat:
+        """What cannot fit in any case is cut before it is tokenized, which takes over a hundred bytes a character."""
+        room, bounded = self._most_characters, []
+        for message in chat:
+            bounded.append(message | {"content": message["content"][:room]})
+            room = max(0, room - len(message["content"]))
+        return bounded
 
     def _between(self, chat: Chat) -> tuple[str, str]:
         """What follows a stand-in for the response, and the terminator at its start, if there is one."""

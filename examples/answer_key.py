@@ -109,9 +109,12 @@ def all_answers(longest: int) -> list[str]:
     return ["".join(each) for length in range(longest + 1) for each in itertools.product(LETTERS, repeat=length)]
 
 
-def one_turn(task: str, prompt: str, answer: str, longest: int) -> Episode:
+def one_turn(task: str, prompt: str, answer: str, longest: int, is_chat: bool) -> Episode:
+    given = [prompt, EOS] if is_chat else [prompt]
     sampled = [*answer, EOS][:longest]  # the longest answers are cut off before their EOS
-    return Episode(prompt, answer, [prompt, *sampled], [False] + [True] * len(sampled), score(task, prompt, answer))
+    return Episode(
+        prompt, answer, given + sampled, [False] * len(given) + [True] * len(sampled), score(task, prompt, answer)
+    )
 
 
 def two_turns(task: str, prompt: str, answers: tuple[str, ...], longest: int) -> Episode:
@@ -130,12 +133,15 @@ class Table:
     def __init__(self, algorithm: str, task: str, longest: int | None = None) -> None:
         self.algorithm, self.task = algorithm, task
         self.longest = longest or LONGEST[algorithm]
+        self.is_chat = algorithm in ("dpo", "reward")  # by default, dpo.py is the paper's DPO on chats alone
         answers = all_answers(self.longest)
         if algorithm == "agent":
             pairs = list(itertools.product(answers, repeat=2))
             self.rows = [[two_turns(task, prompt, pair, self.longest) for pair in pairs] for prompt in PROMPTS]
         else:
-            self.rows = [[one_turn(task, prompt, answer, self.longest) for answer in answers] for prompt in PROMPTS]
+            self.rows = [
+                [one_turn(task, prompt, answer, self.longest, self.is_chat) for answer in answers] for prompt in PROMPTS
+            ]
         self.scores = torch.tensor([[each.score for each in row] for row in self.rows]).double()  # (P, A)
 
         episodes = [each for row in self.rows for each in row]
@@ -205,15 +211,24 @@ def rounded(count: Tensor) -> int:
     return int(count + torch.rand(()))
 
 
+def as_chat(prompt: str, chosen: str, rejected: str) -> dict[str, Any]:
+    """A blank answer would be dropped, so each gets a full stop, for which the tokenizer has no token."""
+    return {
+        "prompt": [{"role": "user", "content": prompt}],
+        "chosen": [{"role": "assistant", "content": f".{chosen}"}],
+        "rejected": [{"role": "assistant", "content": f".{rejected}"}],
+    }
+
+
 def make_rows(table: Table, target: Tensor) -> list[dict[str, Any]]:
-    """Answers spell their EOS, since a blank one would be dropped."""
+    """Plain answers spell their EOS, since a blank one would be dropped."""
     rows: list[dict[str, Any]] = []
     for prompt, episodes, logprobs, shares in zip(PROMPTS, table.rows, target, table.liked_share(), strict=True):
         if table.algorithm in ("dpo", "reward"):
             for one, other in itertools.combinations(episodes, 2):
                 wins = rounded(LABELS_PER_PAIR * torch.tensor(one.score - other.score).sigmoid())  # Bradley-Terry
                 for chosen, rejected in [(one, other)] * wins + [(other, one)] * (LABELS_PER_PAIR - wins):
-                    rows.append({"prompt": prompt, "chosen": chosen.answer + EOS, "rejected": rejected.answer + EOS})
+                    rows.append(as_chat(prompt, chosen.answer, rejected.answer))
         elif table.algorithm == "kto":
             for episode, share in zip(episodes, shares.tolist(), strict=True):
                 labels = [index < round(share * LABELS_PER_ANSWER) for index in range(LABELS_PER_ANSWER)]
@@ -236,7 +251,7 @@ def prepare(table: Table, folder: Path, seed: int) -> list[str]:
 
     flags = ["--model", folder / "start", "--dataset", folder / "rows.jsonl", "--output-dir", folder / "run"]
     if table.algorithm in ("sft", "reward", "dpo", "kto"):
-        flags += ["--max-length", 1 + table.longest, "--truncate"]  # as sampling cuts the longest answers off
+        flags += ["--max-length", max(map(len, table.ids)), "--truncate"]  # as sampling cuts the longest answers off
     else:
         flags += ["--max-new-tokens", table.longest]
     if table.algorithm in ("ppo", "grpo"):

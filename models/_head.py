@@ -9,6 +9,7 @@ from torch import Tensor
 
 Head = Callable[[Tensor], Tensor]
 Pick = Callable[[Tensor, Tensor, float], Tensor]
+Draw = Callable[[Tensor, Tensor, float, float], tuple[Tensor, Tensor]]
 _BLOCK = 256
 
 
@@ -63,6 +64,28 @@ def nucleus(probabilities: Tensor, top_p: float) -> Tensor:
     ordered = probabilities.sort(-1, descending=True).values
     last = (ordered.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
     return probabilities * (probabilities >= ordered.gather(-1, last))
+
+
+def draw_by_race(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float = 1.0) -> tuple[Tensor, Tensor]:
+    """As `draw`, by Gumbel-max. Given the same uniform, like models nearly always draw the same token.
+
+    Where they do not, the vocabulary's order has no say. It costs a random number for each token in the vocabulary.
+    """
+    if not temperature:
+        return draw(logits, uniforms, temperature)
+    weights = nucleus((logits.float() / temperature).softmax(-1), top_p)
+    seeds = _scrambled((uniforms * 2**24).long())
+    bits = _scrambled(seeds[:, None] + torch.arange(logits.shape[1], device=logits.device))  # (M, V)
+    times = bits.float().add_(0.5).div_(-(2**32)).log1p_().neg_()  # exponential, so -log of it is Gumbel noise
+    tokens = (weights / times).argmax(1)
+    return tokens, weights.gather(1, tokens[:, None])[:, 0].log()
+
+
+def _scrambled(numbers: Tensor) -> Tensor:
+    """A hash to 32 bits, since torch has no generator with a seed for each row."""
+    for multiplier in (0x21F0AAAD, 0x735A2D97):
+        numbers = (numbers ^ (numbers >> 16)).mul_(multiplier).bitwise_and_(2**32 - 1)
+    return numbers ^ (numbers >> 15)
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float = 1.0) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -99,6 +100,8 @@ def _from_pretrained(
     name: str, flag: str, task: str, config: Any, trusted: bool, **options: Any
 ) -> tuple[Any, set[str]]:
     auto = transformers.AutoModelForCausalLM if task == "CAUSAL_LM" else _families.classifier_class(config)
+    # For a model with .bin weights alone, transformers would send its id to a service that converts it.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
         model, report = auto.from_pretrained(
             name, config=config, trust_remote_code=trusted, output_loading_info=True, **options

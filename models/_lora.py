@@ -21,6 +21,7 @@ def add_adapter(
     import peft
 
     saved = peft.load_peft_weights(adapter, device="cpu") if adapter else {}
+    has_own_embeddings = False
     if adapter:
         config: Any = peft.PeftConfig.from_pretrained(adapter)
         if not isinstance(config, peft.LoraConfig) or (task == "CAUSAL_LM" and config.task_type == "SEQ_CLS"):
@@ -34,7 +35,7 @@ def add_adapter(
             raise UserError(f"--model is an adapter of rank {config.r}. Drop the --lora- flags.")
         config.task_type, config.inference_mode = task, False
         saved = _renamed(saved, model)
-        _grow_embeddings(model, saved)
+        has_own_embeddings = _load_embeddings(model, saved)
         if isinstance(config.target_modules, set | list):
             config.target_modules = _adaptable(model, sorted(config.target_modules))
     else:
@@ -56,12 +57,12 @@ def add_adapter(
             target_parameters=experts or None,
             fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
         )
-    config.trainable_token_indices = _token_rows(
-        model, config.trainable_token_indices, [] if frozen else tokenizer.unseen_ids
-    )
+    unseen_ids = [] if frozen or _adapts_embeddings(model, config) else tokenizer.unseen_ids
+    config.trainable_token_indices = _token_rows(model, config.trainable_token_indices, unseen_ids)
     if heads := {name.split(".")[0] for name, _ in model.named_parameters() if HEAD.match(name)}:
         config.modules_to_save = sorted({*(config.modules_to_save or []), *heads})
     model = peft.get_peft_model(model, config)
+    model.has_own_embeddings = has_own_embeddings  # which then have to be saved with it
     if saved:  # what the adapter does not have, such as a new score head, keeps its start
         fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
@@ -97,12 +98,20 @@ def _renamed(saved: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     }
 
 
-def _grow_embeddings(model: Any, saved: dict[str, Tensor]) -> None:
-    """To the size of those that an adapter brings, which may be padded."""
-    name = next(name for name, layer in model.named_modules() if layer is model.get_input_embeddings())
-    for key in (f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"):
-        if key in saved and len(saved[key]) != len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
+def _load_embeddings(model: Any, saved: dict[str, Tensor]) -> bool:
+    """Did the adapter bring whole embeddings or a whole head? They may be padded to another size than the base's."""
+    names = {layer: name for name, layer in model.named_modules()}
+    has_brought = False
+    for get_layer in (model.get_input_embeddings, model.get_output_embeddings):
+        name = names.get(get_layer())
+        for inner in ("", ".base_layer", ".token_adapter.base_layer"):  # as peft wraps the layer
+            if (weight := saved.get(f"base_model.model.{name}{inner}.weight")) is not None:
+                if len(weight) != len(get_layer().weight):
+                    model.resize_token_embeddings(len(weight), mean_resizing=False)
+                    names = {layer: name for name, layer in model.named_modules()}
+                get_layer().weight.data.copy_(weight)
+                has_brought = True
+    return has_brought
 
 
 def _linear_layers(model: Any) -> list[str]:
@@ -110,6 +119,14 @@ def _linear_layers(model: Any) -> list[str]:
     linear = (nn.Linear, transformers.pytorch_utils.Conv1D)
     layers = [name for name, layer in model.named_modules() if isinstance(layer, linear) and layer is not head]
     return sorted({re.sub(r".*\.\d+\.", "", name) for name in layers if not HEAD.search(f"{name}.")})
+
+
+def _adapts_embeddings(model: Any, config: Any) -> bool:
+    """Then it reaches every token already, and peft refuses to train single rows beside that."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [f".{name}" for name, layer in model.named_modules() if layer in layers]
+    targets = [] if isinstance(config.target_modules, str) else config.target_modules or []
+    return any(name.endswith(f".{target}") for name in names for target in targets)
 
 
 def _token_rows(model: Any, earlier: Any, unseen_ids: list[int]) -> Any:

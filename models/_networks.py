@@ -244,6 +244,7 @@ class Policy(Model):
         cache_tokens: int | None = None,
         return_logprobs: bool = False,
         top_p: float = 1.0,
+        draw: _head.Draw = _head.draw,
     ) -> Any:
         """Turn uniform draws (N, T) into tokens, with -1 after a stop id. The KV cache holds `cache_tokens`."""
         room = max(map(len, prompts)) + draws.shape[1]
@@ -253,12 +254,12 @@ class Policy(Model):
             if is_plain:
                 starts = range(0, len(prompts), count)
                 parts = [
-                    _sampler.plainly(self, prompts[i : i + count], draws[i : i + count], temperature, top_p)
+                    _sampler.plainly(self, prompts[i : i + count], draws[i : i + count], temperature, top_p, draw)
                     for i in starts
                 ]
             else:
                 slots, waits_are_free = (
-                    _sampler.Slots(self, prompts, draws, temperature, count, top_p),
+                    _sampler.Slots(self, prompts, draws, temperature, count, top_p, draw),
                     self.core.device.type == "cpu",
                 )
                 parts = [slots.run(1 if waits_are_free else min(16, draws.shape[1]), self.sampler == "graphs")]

@@ -27,7 +27,12 @@ _last_graph: list[Any] = []  # the next takes over its memory: a recording canno
 
 
 def plainly(
-    policy: Any, prompts: list[list[int]], draws: Tensor, temperature: float, top_p: float = 1.0
+    policy: Any,
+    prompts: list[list[int]],
+    draws: Tensor,
+    temperature: float,
+    top_p: float = 1.0,
+    draw: _head.Draw = _head.draw,
 ) -> tuple[Tensor, Tensor]:
     """With left padding and transformers' own cache, which suits any model."""
     core, device = policy.core, policy.core.device
@@ -43,7 +48,7 @@ def plainly(
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions}
             logits = core(**inputs, **policy.options, cache=cache, use_cache=True, logits_to_keep=1).logits[source, -1]
-            drawn, logprobs[running, step] = _head.draw(logits, draws[running, step], temperature, top_p)
+            drawn, logprobs[running, step] = draw(logits, draws[running, step], temperature, top_p)
             tokens[running, step] = drawn
             goes_on = ~torch.isin(drawn, stop_ids)
             running, source, ids = running[goes_on], source[goes_on], drawn[goes_on, None]
@@ -64,10 +69,17 @@ class Slots:
     """
 
     def __init__(
-        self, policy: Any, prompts: list[list[int]], draws: Tensor, temperature: float, count: int, top_p: float = 1.0
+        self,
+        policy: Any,
+        prompts: list[list[int]],
+        draws: Tensor,
+        temperature: float,
+        count: int,
+        top_p: float = 1.0,
+        draw: _head.Draw = _head.draw,
     ) -> None:
         self._policy, self._prompts, self._count = policy, prompts, count
-        self._temperature, self._top_p = temperature, top_p
+        self._temperature, self._top_p, self._draw_token = temperature, top_p, draw
         self._device = device = policy.core.device
         self._limit, self._room = draws.shape[1], max(map(len, prompts)) + draws.shape[1]
         self._caches: dict[nn.Module, tuple[Tensor, Tensor]] = {}
@@ -139,7 +151,7 @@ class Slots:
         )
 
     def _draw(self, slots: Tensor, states: Tensor, rows: Tensor, cached: Tensor, drawn: Tensor, live: Tensor) -> None:
-        tokens, logprobs = _head.draw(
+        tokens, logprobs = self._draw_token(
             self._policy.logits(states), self._draws[rows, drawn], self._temperature, self._top_p
         )
         column = torch.where(live > 0, drawn, self._limit)

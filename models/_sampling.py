@@ -21,8 +21,13 @@ def sample(
     max_new_tokens: int,
     temperature: float = 1.0,
     top_p: float = 1.0,
+    paired: bool = False,
 ) -> list[list[int]]:
-    """A response to each prompt, with its stop id if it ended. Every process gets all of them."""
+    """A response to each prompt, with its stop id if it ended. Every process gets all of them.
+
+    With `paired` and the same seed, two models' responses differ about as little as their distributions allow.
+    """
+    draw = _head.draw_by_race if paired else _head.draw
     draws = _uniforms(len(prompts), max_new_tokens, workers)  # drawn ahead, so that no split changes a sample
     sizes = [len(prompt) + max_new_tokens for prompt in prompts]
     asked = workers.flags.micro_batch_tokens
@@ -30,7 +35,7 @@ def sample(
 
         def generate(rows: list[int]) -> tuple[Tensor, Tensor]:
             own = [prompts[row] for row in rows]
-            return unwrapped.generate(own, draws[rows], temperature, asked and asked * _CACHE_TOKENS, True, top_p)
+            return unwrapped.generate(own, draws[rows], temperature, asked and asked * _CACHE_TOKENS, True, top_p, draw)
 
         # A process gets its share at once, so that a waiting prompt can take a finished one's place.
         tokens, logprobs = workers.map(generate, range(len(prompts)), sizes, budget=max(sizes) * len(sizes))

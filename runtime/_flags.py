@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import console
 import data
 import models
 from console import Count, UserError, Whole
-from runtime import _sharing
+from runtime import _past_runs, _sharing
 
 
 @dataclass
@@ -20,8 +21,8 @@ class Flags:
     """Steps between evaluations. There is always one at the start and one at the end."""
     save_every: Whole = 500
     """Steps between checkpoints, with one more at the end. 0 saves one only when the run is stopped."""
-    keep_checkpoints: Count = 2
-    """How many checkpoints stay."""
+    keep_checkpoints: Count | None = None
+    """How many checkpoints stay: 2, or on --resume as many as before."""
     resume: bool = False
     """Go on from the last checkpoint in --output-dir, or start afresh if there is none."""
     dry_run: bool = False
@@ -31,7 +32,7 @@ class Flags:
     push_to_hub: str | None = None
     """Upload the final model to this Hub repository."""
     hub_public: bool = False
-    """Create that repository as public."""
+    """Create that repository as public, or upload to one that is."""
     keep_best: str | None = None
     """Keep the model with the best value of this evaluation metric in best/, as in: loss, accuracy, score."""
     num_samples: Whole = 3
@@ -45,11 +46,16 @@ def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
         raise UserError("--resume needs --output-dir, to know which run to continue.")
     if flags.hub_public and not flags.push_to_hub:
         raise UserError("--hub-public needs --push-to-hub REPO.")
+    base = data.base_model(model_flags.model) or (model_flags.model if model_flags.lora_rank else "")
+    if base and _past_runs.is_inside_a_run(Path(base)):
+        console.warn(
+            f"the adapter is no use without its base, and the run that wrote {base} may delete or replace that. "
+            "Copy it out of the run folder, and give the copy as --model."
+        )
     if flags.push_to_hub and not flags.dry_run:
-        base = data.base_model(model_flags.model) or (model_flags.model if model_flags.lora_rank else "")
         if os.path.exists(base) and not model_flags.merge_lora:
             raise UserError("--push-to-hub: an adapter is no use without its base, which is local. Add --merge-lora.")
-        _sharing.check_login(flags.push_to_hub)
+        _sharing.check_repo(flags.push_to_hub, flags.hub_public)
     if flags.keep_best and not evaluates:
         raise UserError("--keep-best needs an evaluation. Add --eval-fraction 0.1, or --eval-dataset.")
     if not evaluates:

@@ -20,6 +20,11 @@ class Skips:
     def count(self, is_finite: bool) -> None:
         self.in_a_row, self.diverged = 0 if is_finite else self.in_a_row + 1, self.diverged + (not is_finite)
 
+    @property
+    def is_diverging(self) -> bool:
+        """Then the weights are not worth a checkpoint's room."""
+        return self.in_a_row >= 2
+
     def verdict(self, steps: int, is_over: bool) -> str | None:
         """Why the run has failed, if it has."""
         if self.in_a_row >= (min(_MAX_AT_THE_END, max(steps, 1)) if is_over else _MAX_IN_A_ROW):
@@ -42,13 +47,12 @@ def merit(key: str, value: float) -> float:
     return -value if re.search(_LOWER_IS_BETTER, key) else value
 
 
-def new_best(metric: str, line: dict[str, Any], step: int, best: dict[str, Any] | None) -> dict[str, Any] | None:
+def watched(metric: str, line: dict[str, Any]) -> str:
+    """The key that --keep-best names."""
     if not (key := eval_key(metric, line)):
         known = ", ".join(key.removeprefix("eval/") for key in line if key.startswith("eval/"))
         raise UserError(f"--keep-best {metric}: the evaluation has no such metric. It has: {known}.")
-    if line[key] is None or (best and best["metric"] == key and merit(key, line[key]) <= merit(key, best["value"])):
-        return None
-    return {"metric": key, "value": line[key], "step": step}
+    return key
 
 
 def warn_if_past_its_best(lines: list[dict[str, Any]], metric: str | None) -> None:

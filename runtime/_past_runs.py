@@ -7,16 +7,20 @@ import numpy as np
 
 import console
 import data
-from runtime import _record, _saving
+from runtime import _saving
 
 TRAINED_PROMPTS = "trained_prompts.npy"
 
 
+def is_inside_a_run(model: Path) -> bool:
+    """As a checkpoint and best/ are, unless they have been copied out."""
+    is_ours = (model / "state.json").exists() or (model / "best.json").exists()
+    return is_ours and (model.resolve().parent / "run.json").exists()
+
+
 def run_folder_of(model: str) -> Path:
-    """A checkpoint and best/ lie inside theirs."""
     folder = Path(model).expanduser()
-    is_inside_a_run = (folder / "state.json").exists() or (folder / "best.json").exists()
-    return folder.resolve().parent if is_inside_a_run else folder
+    return folder.resolve().parent if is_inside_a_run(folder) else folder
 
 
 def past_runs(models: list[str]) -> list[data.PastRun]:
@@ -27,8 +31,8 @@ def past_runs(models: list[str]) -> list[data.PastRun]:
 def _past_run(model: str) -> data.PastRun | None:
     folder = run_folder_of(model)
     in_checkpoint = (_saving.json_if_ours(Path(model, "state.json")) or {}).get("run")
-    of_folder = _record.read_record(folder)
-    if not (record := in_checkpoint or of_folder):
+    of_folder = _saving.json_if_ours(folder / "run.json")
+    if "flags" not in (record := in_checkpoint or of_folder or {}):
         return None
 
     stored = {"data_rules": 1} | record["flags"]

@@ -72,9 +72,9 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 def earlier_record(folder: Path) -> dict[str, Any] | None:
     """That of a run which has something to go on from, or to lose."""
     record = read_record(folder)
-    return (
-        record if record and (record["finished"] or _saving.checkpoints(folder) or (folder / "best").exists()) else None
-    )
+    if record and (record["model_files"] or _saving.checkpoints(folder) or (folder / "best").exists()):
+        return record
+    return None
 
 
 def _were_at_default(earlier: dict[str, Any]) -> list[str]:
@@ -103,7 +103,9 @@ def with_earlier_defaults(config: _Config, flags: Flags) -> _Config:
     return dataclasses.replace(config, **kept)  # type: ignore[type-var]
 
 
-def describe(algorithm: str, script: Path | None, config: Any, batches: Batches) -> dict[str, Any]:
+def describe(
+    algorithm: str, script: Path | None, config: Any, batches: Batches, evals: dict[str, data.Dataset]
+) -> dict[str, Any]:
     """What run.json holds."""
     return {
         "script": script.stem if script else algorithm,
@@ -116,12 +118,24 @@ def describe(algorithm: str, script: Path | None, config: Any, batches: Batches)
         "at_default": _at_default(config),
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
+        "eval_data": [each.fingerprint for each in evals.values()],
         "template_date": batches.train.date and batches.train.date.isoformat(),
         "total_steps": batches.total_steps,
         "versions": {name: _version(name) for name in _LIBRARIES},
         "model_files": [],
         "finished": False,
     }
+
+
+def first_eval_data(earlier: dict[str, Any], record: dict[str, Any]) -> list[str] | None:
+    """What a stored best.json that does not say so itself was evaluated on. None if that is not known."""
+    if "eval_data" in earlier:
+        return earlier.get("first_eval_data")
+    names = ("eval_dataset", "eval_split")
+    is_same = all(
+        _located(earlier["flags"][name], earlier) == _located(record["flags"][name], record) for name in names
+    )
+    return record["eval_data"] if is_same else None
 
 
 def check_same_run(earlier: dict[str, Any], record: dict[str, Any], folder: Path, dataset: str) -> None:
@@ -155,7 +169,9 @@ def _located(value: Any, record: dict[str, Any]) -> Any:
     """So that a path is the same from whichever folder it is named."""
     if isinstance(value, list):
         return [_located(item, record) for item in value]
-    return os.path.abspath(os.path.join(record.get("folder", ""), value)) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return os.path.abspath(os.path.join(record.get("folder", ""), os.path.expanduser(value)))
+    return value
 
 
 def check_same_inputs(earlier: dict[str, str], now: dict[str, str]) -> None:

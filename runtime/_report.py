@@ -1,6 +1,5 @@
 """What compare.py finds, as a table in the terminal, report.json, report.html, and data to train on."""
 
-import json
 import math
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ import data
 from common import Prompt
 from console import UserError
 from parallel import Workers
-from runtime import _log, _page, _past_runs, _saving
+from runtime import _log, _page, _past_runs, _picked, _saving, _verdicts, _written
 
 _FILES = ("report.json", "report.html", "best.jsonl", "pairs.jsonl")
 _COLUMNS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
@@ -55,18 +54,27 @@ class Report:
                 for each in row["answers"]:
                     console.say(f"  {each['name']}: {each['text'][:240]!r}")
             console.say("\n" + "\n\n".join([*map(_aligned, tables), "\n".join(verdicts)]))
-            texts = self._training_data(prompts)
+            last = self._answers[max(self._answers)] if self._answers else None
+            texts = _picked.training_data(prompts, last) if last and last["score"].shape[1] > 1 else {}
             runs = {name: _curves_of(path) for name, path in zip(self._names, self.paths, strict=True)}
             texts["report.html"] = _page.render(tables, verdicts, self._results, runs, rows)
             facts = {"models": self._results, "verdicts": verdicts, "prompts": len(prompts), "flags": flags}
-            with _saving.explained(self._folder):
-                _saving.write_json(
-                    self._folder / "report.json", facts | {"files": sorted({"report.json", *texts, *self._ours})}
-                )
-                for name, text in texts.items():
-                    (self._folder / name).write_text(text, "utf-8", "backslashreplace")
+            self._save(facts, texts)
             console.say(f"\nwrote {', '.join(str(self._folder / name) for name in ['report.json', *texts])}")
         self._workers.accelerator.wait_for_everyone()
+
+    def _save(self, facts: dict[str, Any], texts: dict[str, str]) -> None:
+        """All is written aside first, so that a failure leaves the earlier report whole."""
+        listing = self._folder / "report.json"
+        written = _written.listed_in(listing, _saving.json_if_ours(listing) or {}, {*self._ours} - {listing.name})
+        with _saving.staging(self._folder, "Free some space, and repeat the command.") as stage:
+            for name, text in texts.items():
+                (stage / name).write_text(text, "utf-8", "backslashreplace")
+            new = _written.checksums(stage, texts)
+            files = sorted({listing.name, *texts, *self._ours})
+            _saving.write_json(stage / listing.name, facts | {"files": files, "written": written | new})
+            _saving.make_way(stage, written | _written.checksums(self._folder, [listing.name] * bool(self._ours)))
+            _saving.move_in(stage, [listing.name, *texts])
 
     def _tables(self) -> list[list[list[str]]]:
         keys = [key for key in _COLUMNS if any(result.get(key) is not None for result in self._results)]
@@ -82,20 +90,10 @@ class Report:
     def _verdicts(self) -> list[str]:
         lines, first = [], min(self._answers, default=0)
         for index, result in enumerate(self._results):
-            name, baseline = result["name"], self._names[first]
             if index != first and result.get("win_rate") is not None:
-                low, high = result["win_rate_interval"]
-                verdict = "beats" if low > 0.5 else "loses to" if high < 0.5 else "is within the noise of"
-                lines.append(f"{name} {verdict} {baseline}.")
-                if low > 0.5 and (equal := result["win_rate_at_equal_length"]) is None:
-                    lines[-1] += " One side is always the longer, so length may be part of that."
-                elif low > 0.5 and equal < 0.5 + (result["win_rate"] - 0.5) / 2:
-                    lines[-1] += " Over half of that gain goes with the answers' length."
+                lines.append(_verdicts.on_answers(result, self._names[first]))
             if result.get("accuracy") is not None and (index != first or result["accuracy"] != 0.5):
-                (low, high), rule = result["accuracy_interval"], max(result["longer_wins"], 1 - result["longer_wins"])
-                verdict = "better than chance" if low > 0.5 else "worse than chance" if high < 0.5 else ""
-                by_length = ", but not clearly better than length alone does" * (0.5 < low <= rule)
-                lines.append(f"{name} ranks the pairs {verdict or 'within the noise of chance'}{by_length}.")
+                lines.append(_verdicts.on_pairs(result))
         return lines
 
     def _side_by_side(self, prompts: list[Prompt]) -> list[dict[str, Any]]:
@@ -116,37 +114,6 @@ class Report:
             )
             rows.append({"prompt": text, "answers": answers, "difference": difference})
         return sorted(rows, key=lambda row: row["difference"], reverse=True)
-
-    def _training_data(self, prompts: list[Prompt]) -> dict[str, str]:
-        """From the last model: the best answers for sft.py, and the best against the worst for dpo.py."""
-        last = self._answers[max(self._answers)] if self._answers else None
-        if not last or (count := last["score"].shape[1]) == 1:
-            return {}
-        files: dict[str, list[dict[str, Any]]] = {"best.jsonl": [], "pairs.jsonl": []}
-        for row, prompt in enumerate(prompts):
-            scored = zip(
-                last["score"][row].tolist(),
-                last["ended"][row].tolist(),
-                last["texts"][row * count : (row + 1) * count],
-                strict=True,
-            )
-            if ranked := sorted((each for each in scored if math.isfinite(each[0]) and each[2].strip()), reverse=True):
-                best, worst = (
-                    text if isinstance(prompt.text, str) else [{"role": "assistant", "content": text}]
-                    for _, _, text in (ranked[0], ranked[-1])
-                )
-                start = {"prompt": prompt.text} | (
-                    {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
-                )
-                files["best.jsonl"].append(
-                    start | {"completion": best, "score": ranked[0][0], "ended": bool(ranked[0][1])}
-                )
-                files["pairs.jsonl"] += [start | {"chosen": best, "rejected": worst}] * (ranked[0][0] > ranked[-1][0])
-        if cut := sum(not row["ended"] for row in files["best.jsonl"]):
-            console.warn(
-                f"{cut} of the best answers were cut off, and would be trained to end there. Raise --max-new-tokens."
-            )
-        return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in files.items()}
 
 
 def _model_in(name: str) -> str:

@@ -60,7 +60,7 @@ class TrainingRun:
                 batches.train.preview(self.folder)
             sys.exit(0)
         self.total_steps, self._source = batches.total_steps, script.read_bytes() if script else None
-        self._claim(_record.describe(algorithm, script, config, batches))
+        self._claim(_record.describe(algorithm, script, config, batches, evals))
 
         saved = self._folder.saved
         self.step: int = saved.get("step", 0)
@@ -79,9 +79,10 @@ class TrainingRun:
         workers.planned_tokens = (self.total_steps - self.step) * batches.size * batches.train.mean_length
 
     def _claim(self, record: dict[str, Any]) -> None:
-        def streams_alike(saved: dict[str, Any]) -> bool:
-            is_known = self._batches.train.streaming and saved.get("streamed") is not None
-            return is_known and self._batches.fingerprint(saved["step"]) == saved["streamed"]
+        def streams_alike(saved: dict[str, Any]) -> bool | None:
+            if not self._batches.train.streaming or saved.get("streamed") is None:
+                return None
+            return self._batches.fingerprint(saved["step"]) == saved["streamed"]
 
         folder, refusal = self._folder, None
         try:
@@ -115,9 +116,10 @@ class TrainingRun:
             if folder.saved["scaler"]:
                 workers.scaler.load_state_dict(folder.saved["scaler"])
             console.say(f"resuming after step {self.step}")
+        self._inputs = sorted(inputs.values())
         self._best = workers.gather(_saving.json_if_ours(self.folder / "best" / "best.json"))[0]
         if workers.is_main:
-            self._outputs.rehearse()
+            self._outputs.rehearse(self._checkpoints_to_add())
             folder.write_record(inputs=inputs)
             if not self._batches.train.streaming:
                 folder.keep_trained_prompts(self._batches.train.questions)
@@ -127,6 +129,14 @@ class TrainingRun:
             self.flags.track and workers.is_main, self.folder, folder.record["id"], folder.record["flags"]
         )
         self._log.open(folder.saved.get("log_sizes", {}), tracker)
+
+    def _checkpoints_to_add(self) -> int:
+        """At the most, beyond those that are there. Old ones go only after the next is written."""
+        if not (every := self.flags.save_every) or self.step == self.total_steps:
+            return 0
+        to_come = math.ceil(self.total_steps / every) - self.step // every
+        held = len(_saving.checkpoints(self.folder))
+        return max(1, min(to_come, self._folder.keep_checkpoints + 1 - held))
 
     # The steps
 
@@ -285,12 +295,16 @@ class TrainingRun:
     # Saving
 
     def save_due(self, step: int) -> bool:
-        """Not while the run diverges: those weights are not worth the room."""
-        is_time = self.flags.save_every and (step % self.flags.save_every == 0 or step == self.total_steps)
-        return bool(is_time) and self._skips.in_a_row < 2
+        """Not while the run diverges, and not after the last step: `finish` saves that one, after the model."""
+        is_time = self.flags.save_every and step % self.flags.save_every == 0 and step < self.total_steps
+        return bool(is_time) and not self._skips.is_diverging
 
     def save(self) -> None:
         """Write checkpoint-STEP, unless this step has one. Older ones go once its weights give a finite gradient."""
+        self._save(may_fail=False)
+        self._outputs.curves()
+
+    def _save(self, may_fail: bool) -> None:
         self.report()
         if self.step == self._saved_step:
             return
@@ -299,13 +313,19 @@ class TrainingRun:
         state |= {"run": self._folder.record, "skips": vars(self._skips), "log_sizes": self._log.synced_sizes()}
         state |= {"kept": self._kept.pack(tensors), "state": _state.pack(self.state, "run.state", tensors)}
         state["scaler"] = self._workers.scaler.state_dict()
-        self._outputs.checkpoint(state, tensors, self.flags.keep_checkpoints + 1 + bool(self._skips.in_a_row))
+        self._outputs.checkpoint(state, tensors, may_fail)
         self._saved_step, self._is_pruned = self.step, False
+        if self._workers.is_main:
+            self._folder.prune(spare=1 + bool(self._skips.in_a_row))
+
+    def _save_last_step(self) -> None:
+        """The model matters more, so it is no error if this does not fit."""
+        if self.flags.save_every and self.step == self.total_steps and not self._skips.is_diverging:
+            self._save(may_fail=True)
 
     def _prune(self) -> None:
         if self._workers.is_main and not self._is_pruned:
-            with _saving.explained(self.folder):
-                _saving.prune(self.folder, self.flags.keep_checkpoints)
+            self._folder.prune()
         self._is_pruned = True
 
     def save_progress(self) -> None:
@@ -320,20 +340,36 @@ class TrainingRun:
 
     def save_if_best(self) -> None:
         """After an evaluation, with --keep-best: write the model to best/ if none before it did as well."""
-        if metric := self.flags.keep_best:
-            line = self._workers.gather(self._log.pending())[0]
-            if best := _health.new_best(metric, line, self.step, self._best):
-                self._stop_clock()
-                self._outputs.best(best)
-                self._best = best
+        if not self.flags.keep_best:
+            return
+        line, record = self._workers.gather(self._log.pending())[0], self._folder.record
+        key = _health.watched(self.flags.keep_best, line)
+        test = {"metric": key, "eval_data": record["eval_data"], "inputs": self._inputs}
+        # A stored best.json may name its metric alone.
+        last: dict[str, Any] = {"eval_data": record.get("first_eval_data"), "inputs": self._inputs}
+        last |= self._best or {}
+        is_same_test = all(last.get(name) == value for name, value in test.items())
+        if line[key] is None or (is_same_test and _health.merit(key, line[key]) <= _health.merit(key, last["value"])):
+            return
+        self._stop_clock()
+        self._best = test | {"value": line[key], "step": self.step}
+        self._outputs.best(self._best, beats_the_last=is_same_test)
 
     def finish(self) -> None:
-        """Save the model with its tokenizer and card in the run folder, and upload it if asked."""
+        """Save the model with its tokenizer and card in the run folder, then a last checkpoint, and upload if asked."""
         self.report()
-        self._fail_if_hopeless(is_over=True)
+        with self.stoppable():  # a signal must not cost the steps since the last checkpoint
+            if self._model_flags.merge_lora:  # a merge may run out of memory, and an adapter's checkpoint is small
+                self._save_last_step()
+            try:
+                self._fail_if_hopeless(is_over=True)
+                self._outputs.final([part.name for part in self._batches.train.parts])
+            finally:
+                self._save_last_step()
         self._prune()
-        self._outputs.final(self._batches.train.name)
+        self._outputs.curves()
         if self._workers.is_main:
+            self._folder.write_record(finished=True)
             self._log.close()
             self._folder.release()
             _health.warn_if_past_its_best(_log.read_metrics(self.folder), self.flags.keep_best)

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,20 @@ import common
 import console
 import models
 from console import UserError
+from runtime import _written
+from runtime._written import Checksums
 
 FORMAT_VERSION = 1
 _CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model for `from_pretrained`
+MODEL_FILE = r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+MODEL_FILE += r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
+_BESIDE_A_MODEL = r"state\.safetensors|README\.md|\w*processor_config\.json"
+_RESUME_ADVICE = "Earlier checkpoints are intact: free some space, and repeat the command with --resume."
+
+
+class WriteError(UserError):
+    """A file could not be written, usually because the disk is full."""
 
 
 def holds_model(folder: Path) -> bool:
@@ -83,7 +94,7 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def explained(folder: Path) -> Iterator[None]:
+def explained(folder: Path, advice: str = _RESUME_ADVICE) -> Iterator[None]:
     """Turn a failed write into a message that says how to go on."""
     try:
         yield
@@ -91,52 +102,65 @@ def explained(folder: Path) -> Iterator[None]:
         # safetensors and tokenizers report a full disk with exceptions of their own.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
-        raise UserError(
-            f"cannot write in {folder} ({console.first_line(error)}). Earlier checkpoints are intact: "
-            "free some space, and repeat the command with --resume."
-        ) from None
+        raise WriteError(f"cannot write in {folder} ({console.first_line(error)}). {advice}") from None
 
 
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path, advice: str = _RESUME_ADVICE) -> Iterator[Path]:
     """A hidden folder to write in. Whatever is not moved out of it is thrown away."""
     stage = folder / ".saving"
     shutil.rmtree(stage, ignore_errors=True)
     try:
-        with explained(folder):
+        with explained(folder, advice):
             stage.mkdir()
             yield stage
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def publish_checkpoint(stage: Path, step: int, keep: int) -> None:
+def publish_checkpoint(stage: Path, step: int) -> None:
     for path in [*stage.iterdir(), stage]:
         sync(path)
-    stage.rename(stage.parent / f"checkpoint-{step}")
+    if (place := stage.parent / f"checkpoint-{step}").exists():
+        _written.set_aside(place, "is not this run's")
+    stage.rename(place)
     sync(stage.parent)
-    prune(stage.parent, keep)
 
 
-def prune(folder: Path, keep: int) -> None:
-    for old in checkpoints(folder)[:-keep]:
-        shutil.rmtree(folder / ".saving", ignore_errors=True)
-        shutil.rmtree(old.rename(folder / ".saving"))  # a kill must not leave half of one under a checkpoint's name
+def is_as_written(listing: Path) -> bool:
+    """Does a checkpoint or best/ hold nothing but what its state.json or best.json lists, unchanged?"""
+    folder = listing.parent
+    if folder.is_symlink() or not (content := json_if_ours(listing)):
+        return False
+    names = [name for name in _written.files_in(folder) if name != listing.name]
+    presumed = [name for name in names if re.fullmatch(f"{MODEL_FILE}|{_BESIDE_A_MODEL}", name)]
+    written = _written.listed_in(listing, content, presumed)
+    return all(_written.is_ours(folder, name, written) for name in names)
 
 
-def publish_model(stage: Path, replaced: list[str]) -> list[str]:
-    """Move a model's files into the run folder, the config last. Gives their names."""
-    files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name in _CONFIGS)
-    for path in files:
-        sync(path)
-    for name in reversed(replaced):
-        (stage.parent / name).unlink(missing_ok=True)
-    names = [path.relative_to(stage).as_posix() for path in files]
-    for name in names:
+def delete(folder: Path) -> None:
+    """A kill must not leave half of it under its name."""
+    shutil.rmtree(folder.parent / ".saving", ignore_errors=True)
+    shutil.rmtree(folder.rename(folder.parent / ".saving"))
+
+
+def make_way(stage: Path, written: Checksums, outdated: Iterable[str] = ()) -> Checksums:
+    """Clear the places of the staged files, and of `outdated` ones. Gives the staged files' checksums."""
+    new = _written.checksums(stage, _written.files_in(stage))
+    for name in new:
+        sync(stage / name)
+    for name in sorted({*new, *outdated}, key=lambda name: name not in _CONFIGS):  # without those it is no model
+        is_the_same = _written.is_ours(stage.parent, name, new)
+        _written.clear(stage.parent, name, new if is_the_same else written)
+    return new
+
+
+def move_in(stage: Path, names: Iterable[str]) -> None:
+    """From the stage into its folder, a model's config last."""
+    for name in sorted(names, key=lambda name: name in _CONFIGS):
         (stage.parent / name).parent.mkdir(exist_ok=True)
         (stage / name).replace(stage.parent / name)
     sync(stage.parent)
-    return names
 
 
 def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path | None = None) -> dict[str, Tensor]:

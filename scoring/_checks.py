@@ -2,13 +2,20 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from common import Tokens
 from parallel import Workers
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def brief(value: Any) -> str:
+    """Python refuses to spell out a number of thousands of digits."""
+    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else f"{value!r:.60}"
 
 
 def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
@@ -25,9 +32,9 @@ def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
                 raise ValueError(f"scores[{index}] has the shape {tuple(value.shape)}, and must be a single number")
             value = value.item()
         value = None if allow_none and isinstance(value, float) and math.isnan(value) else value
-        is_number = isinstance(value, numbers.Real) and abs(float(value)) <= torch.finfo(torch.float32).max
+        is_number = isinstance(value, numbers.Real) and -_LARGEST <= cast(float, value) <= _LARGEST
         if not is_number and not (value is None and allow_none):
-            raise ValueError(f"scores[{index}] is {value!r:.60}, and must be a finite number, not NaN or text")
+            raise ValueError(f"scores[{index}] is {brief(value)}, and must be a finite number, not NaN or text")
         scores.append(math.nan if value is None else float(value))
     return torch.tensor(scores)
 

@@ -7,20 +7,20 @@ import contextlib
 import functools
 import inspect
 import math
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+import console
 import data
 from common import Prompt
 from console import Positive, StepError, UserError
 from parallel import Workers
-from scoring._checks import as_scores
+from scoring import _seeding
+from scoring._checks import as_scores, brief
 from scoring._guard import Guard, blaming, wanted_by
 from scoring._watch import Watch
 
@@ -81,10 +81,12 @@ class Environments:
 
         openings = []
         for row, seed in tasks:  # in turn, so that a group which draws its task at random draws the same one
-            for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                set_seed(seed)
+            _seeding.seed(seed)
             self._threads.append(concurrent.futures.ThreadPoolExecutor(1))
-            openings += self._results([self._threads[-1].submit(start, row)])
+            (opening,) = self._results([self._threads[-1].submit(start, row)])
+            if inspect.isawaitable(opening):  # it has yet to run, and does so beside the others
+                opening = _seeding.with_own_generators(opening, _seeding.states())
+            openings.append(opening)
         return list(map(self._turns.opening, self._awaited(openings), map(_tools, self._instances)))
 
     def _step(self, responses: dict[int, list[int]]) -> list[tuple[list[int], float, bool]]:
@@ -103,8 +105,8 @@ class Environments:
             (score,) = as_scores([0.0 if reward is None else reward], 1).tolist()
         except ValueError:
             score = math.nan
-        if math.isnan(score) or np.ndim(done) > 0 or done not in (True, False):
-            raise UserError(f"step gave the reward {reward!r:.30} and done {done!r:.30}. Give a number and a bool.")
+        if math.isnan(score) or getattr(done, "ndim", 0) > 0 or done not in (True, False):
+            raise UserError(f"step gave the reward {brief(reward)} and done {brief(done)}. Give a number and a bool.")
         return [] if done else self._turns.after(response, observation), score, bool(done)
 
     def _close(self, waits: bool = True) -> None:
@@ -136,9 +138,12 @@ class Environments:
         try:
             with Watch(self._timeout, "--env-timeout") as self._watch, self._guard.shielded():
                 yield
-        except UserError as error:
+        except Exception as error:  # whatever an environment gives us, the run keeps its progress
             self._close(waits=False)
-            raise error if isinstance(error, StepError) else StepError(f"{self._label}: {error}") from None
+            if isinstance(error, StepError):
+                raise
+            cause = error if isinstance(error, UserError) else f"cannot use what it gave ({console.first_line(error)})."
+            raise StepError(f"{self._label}: {cause}") from None
 
     def _on_main(self, method: Callable[..., Any], *arguments: Any) -> Any:
         result = failure = None

@@ -36,6 +36,7 @@ class Rewards:
         self.tokenizer, self._workers, self._run = tokenizer, workers, run
         self._functions = functions or Functions(flags, workers)
         self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self._functions.names))
+        self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
         self._extras: list[tuple[list[int], dict[str, Any]]] = []  # of the last batch, from `log_extra`
         self._model = None
         if name := flags.reward_model:
@@ -68,7 +69,7 @@ class Rewards:
         self._extras = list(zip(responses, extras, strict=True))
         table = torch.stack(parts + answers, dim=1)  # (N, rewards)
         total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1), math.nan)
-        each = {f"reward/{name}": column for name, column in zip(self._functions.names, table.T, strict=True)}
+        each = dict(zip(self.names, table.T, strict=True))
         return total, each | {name: torch.tensor(values) for name, values in metrics.items()}
 
     def samples(

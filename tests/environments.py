@@ -8,6 +8,9 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
+import torch
+
 
 class Vowels:
     """Draws its task from the global generator, and ends early on a response without vowels."""
@@ -62,6 +65,36 @@ class AsyncMeeting:
         return "more", len(text), False
 
 
+class AsyncDice:
+    """Draws its task before and after a pause, and from all three generators."""
+
+    async def reset(self):
+        first = random.random()
+        await asyncio.sleep(0.01)
+        return f"{first:.3f} {random.random():.3f} {np.random.rand():.3f} {torch.rand(()):.3f}"
+
+    async def step(self, text):
+        return "", len(text), True
+
+
+class Flood(Vowels):
+    def step(self, text):
+        return "log line\n" * 2_500_000, len(text), False
+
+
+class Scarce(Vowels):
+    """There is room for eight at once."""
+
+    room = threading.Semaphore(8)
+
+    def reset(self, prompt):
+        assert self.room.acquire(blocking=False)
+        return prompt
+
+    def close(self):
+        self.room.release()
+
+
 class Faulty(Vowels):
     """From the third step on, does what the file `fault` says."""
 
@@ -81,6 +114,8 @@ class Faulty(Vowels):
             "gym": lambda: ("a", 0, False, False, {}),
             "nan": lambda: ("a", float("nan"), False),
             "swapped": lambda: ("a", True, 0.5),
+            "huge": lambda: ("a", 10**5000, False),
+            "list": lambda: ("a", 0, [True, [False]]),
             "none": lambda: (None, 0, False),
             "role": lambda: ({"role": "assistant", "content": "a"}, 0, False),
         }[Path("fault").read_text()]()

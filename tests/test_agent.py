@@ -47,7 +47,7 @@ def test_the_gradient_is_that_of_each_turn_as_it_was_sampled(monkeypatch, micro_
     flags = {"temperature": 0.7, "micro_batch_tokens": micro_batch_tokens}
     episodes, calls, gradient, metrics = spied(monkeypatch, **flags)
     scores = torch.tensor([episode.score for episode in episodes]).view(2, 4)
-    advantages = (scores - scores.mean(1, keepdim=True)).flatten()
+    advantages = (scores - scores.mean(1, keepdim=True)).flatten() / (scores.std() + 1e-4)
     tokens = sum(sum(episode.tokens.scored) for episode in episodes)
     model = kit.stock(kit.tiny())
     for turn, (queries, responses) in enumerate(calls):
@@ -123,6 +123,26 @@ def test_environments_step_side_by_side(name):
     assert kit.train("agent", env=env(name), max_steps=1)[0]["turns"] == 3
 
 
+def test_a_groups_async_resets_draw_the_same_task(monkeypatch):
+    openings = [tuple(episode.tokens.prompt) for episode in spied(monkeypatch, env=env("AsyncDice"))[0]]
+    assert openings == openings[:1] * 4 + openings[4:5] * 4 and openings[0] != openings[4]
+
+
+def test_a_huge_observation_ends_its_episode_without_being_tokenized(monkeypatch):
+    def encode(tokenizer, texts, original=data.Tokenizer._encode):
+        assert sum(map(len, texts)) < 100_000
+        return original(tokenizer, texts)
+
+    monkeypatch.setattr(data.Tokenizer, "_encode", encode)
+    (line,) = kit.train("agent", env=env("Flood"), max_steps=1)
+    assert (line["turns"], line["ended"]) == (1, 0)
+
+
+def test_an_evaluation_opens_no_more_environments_than_a_step():
+    kit.train("agent", env=env("Scarce"), max_steps=1, eval_dataset=kit.write_rows(kit.PAIRS[20:40], "test.jsonl"))
+    assert sum(row["set"] == "eval" for row in kit.read_rows("run/samples.jsonl")) == 2 * 20
+
+
 def test_an_episode_gets_its_own_row_and_thread_and_is_closed():
     rows = [{"level": 1, "map": [[0, 1]], "old": "a"}, {"level": 2, "map": None, "old": "b"}]
     kit.train("agent", env=env("Recorder"), dataset=rows, max_steps=1, columns=["new=old", "map="])
@@ -139,6 +159,8 @@ def test_an_episode_gets_its_own_row_and_thread_and_is_closed():
         ("gym", r"step must return \(observation, reward, done\)"),
         ("nan", "the reward nan"),
         ("swapped", "done 0.5"),
+        ("huge", "the reward a huge number"),
+        ("list", r"done \[True, \[False\]\]"),
         ("none", "observation must give text"),
         ("role", "the role 'assistant'"),
     ],

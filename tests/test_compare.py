@@ -6,6 +6,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import kit
 import pytest
@@ -13,9 +14,13 @@ import torch
 from reward_functions import vowels
 from test_processes import free_port
 
+import common
 import compare
 import console
+import scoring
 from console import UserError
+from models import _head
+from runtime import _picked, _verdicts
 
 PROMPTS = [{"prompt": pair["prompt"]} for pair in kit.PAIRS[20:32]]
 VOWELS = f"{kit.REWARDS}:vowels"
@@ -31,6 +36,10 @@ def words(**flags):
 def results(**flags):
     compare.main(console.parse(compare.Config, words(**flags)))
     return json.loads(Path("report/report.json").read_text())["models"]
+
+
+def at_equal_length(outcomes, extra_length):
+    return compare.rate_at_equal_length(outcomes, extra_length, torch.arange(len(outcomes)))
 
 
 def test_the_statistics_on_paper():
@@ -67,14 +76,108 @@ def test_a_gain_from_length_alone_vanishes_at_equal_length():
     torch.manual_seed(0)
     extra = (torch.randn(4000) * 10 + 8).round()
     assert compare.wins(extra).mean() > 0.75
-    assert compare.rate_at_equal_length(compare.wins(extra), extra) == pytest.approx(0.5)
-    assert compare.rate_at_equal_length((torch.rand(4000) < 0.7).float(), extra) == pytest.approx(0.7, abs=0.03)
-    assert compare.rate_at_equal_length(torch.tensor([1.0, 0.5]), torch.zeros(2)) == pytest.approx(0.75)
-    assert math.isnan(compare.rate_at_equal_length(torch.ones(2), torch.ones(2)))
+    assert at_equal_length(compare.wins(extra), extra)[0] == pytest.approx(0.5)
+    assert at_equal_length((torch.rand(4000) < 0.7).float(), extra)[0] == pytest.approx(0.7, abs=0.03)
+    assert at_equal_length(torch.tensor([1.0, 0.5]), torch.zeros(2))[0] == pytest.approx(0.75)
+    assert math.isnan(at_equal_length(torch.ones(2), torch.ones(2))[0])
 
 
-def test_a_model_ties_with_itself_and_a_trained_one_wins(capsys):
+def test_one_pair_of_equal_length_gives_no_certainty():
+    rate, (low, high) = at_equal_length(torch.ones(200), torch.tensor([0] + [5] * 199))
+    assert rate == pytest.approx(1) and low < 0.25 and high == 1
+
+
+def verdicts(prompts, answers, merit=0.0, pay_for_length=0.0, longer_by=0.0, alike=0.0):
+    """On 500 simulated comparisons. The answers to a prompt go together, and the share `alike` are the same."""
+    torch.manual_seed(0)
+    config, found = compare.Config(rewards=scoring.Flags(reward_fn=[VOWELS])), []
+    first = dict.fromkeys(["score", "length", "ended", "kl"], torch.zeros(prompts, answers)) | {"texts": []}
+    for _ in range(500):
+        differs = torch.rand(prompts, answers) >= alike
+        length = (4 * torch.randn(prompts, answers) + longer_by).round() * differs
+        score = (
+            merit + 2 * torch.randn(prompts, 1) + torch.randn(prompts, answers) + pay_for_length * length
+        ) * differs
+        result = compare.judge_answers(first | {"score": score, "length": length}, first, config)
+        found.append(_verdicts.on_answers(result | {"name": "ours"}, "theirs"))
+    return found
+
+
+def share_with(word, sentences):
+    return sum(word in sentence for sentence in sentences) / len(sentences)
+
+
+@pytest.mark.parametrize(("prompts", "answers", "alike"), [(10, 1, 0), (10, 8, 0), (10, 32, 0), (100, 4, 0.8)])
+def test_with_no_true_difference_one_verdict_in_twenty_is_false_at_most(prompts, answers, alike):
+    found = verdicts(prompts, answers, alike=alike)
+    assert share_with("beats", found) + share_with("loses", found) <= 0.06
+
+
+@pytest.mark.parametrize("prompts", [15, 300])
+def test_a_gain_is_put_down_to_length_or_cleared_of_it_only_if_that_is_so(prompts):
+    of_merit, of_length = (
+        verdicts(prompts, 2, merit=2, longer_by=4),
+        verdicts(prompts, 2, pay_for_length=9, longer_by=4),
+    )
+    assert share_with("goes with", of_merit) <= 0.06 and of_length.count("ours beats theirs.") <= 0.06 * 500
+    if prompts == 300:
+        assert of_merit.count("ours beats theirs.") > 0.9 * 500 and share_with("goes with", of_length) > 0.9
+
+
+@pytest.mark.parametrize("prompts", [10, 100])
+def test_a_ranking_by_chance_is_called_so(prompts):
+    torch.manual_seed(0)
+    found = []
+    for _ in range(500):
+        prompt_of = torch.arange(prompts).repeat_interleave(torch.randint(1, 10, (prompts,)))
+        leads = 2 * torch.randn(prompts)[prompt_of] + torch.randn(len(prompt_of))
+        interval = compare.rate_with_interval(compare.wins(leads), prompt_of)[1]
+        found.append(_verdicts.on_pairs({"name": "ours", "accuracy_interval": interval, "longer_wins": 0.5}))
+    assert share_with("within the noise", found) >= 0.94
+
+
+def test_paired_draws_follow_each_model_whatever_the_order_of_the_vocabulary():
+    """The second model has a bad token in place of a middling one. By the inverse CDF it wins 85% in this order."""
+    torch.manual_seed(0)
+    better, worse = torch.tensor([0.1] * 10), torch.tensor([0.0] + [0.1] * 8 + [0.2])
+    scores, uniforms, rates = torch.tensor([*range(9), -30.0]), torch.rand(40_000), []
+    for order in (torch.arange(10), torch.randperm(10), torch.randperm(10)):
+        first, second = (
+            order[_head.draw_by_race(model[order].log().expand(len(uniforms), -1), uniforms, 1)[0]]
+            for model in (better, worse)
+        )
+        torch.testing.assert_close(second.bincount() / len(uniforms), worse, atol=0.01, rtol=0)
+        rates.append(compare.wins(scores[second] - scores[first]).mean().item())
+    assert max(rates) < 0.5 and max(rates) - min(rates) < 0.01
+
+
+def test_like_models_get_like_answers():
+    model = kit.stock(kit.tiny())
+    model.lm_head.weight.data += 0.002 * torch.randn_like(model.lm_head.weight)
+    shutil.copytree(kit.tiny(), "near")
+    model.save_pretrained("near")
+    Path("ids.py").write_text("def first_id(completion_ids):\n    return [ids[0] for ids in completion_ids]")
+    flags = {"reward_fn": "ids.py:first_id", "best_of": 100, "max_new_tokens": 1}
+    with mock.patch.object(compare, "wins", wraps=compare.wins) as wins:
+        results(model=[kit.tiny(), "near"], **flags)
+    assert (wins.call_args.args[0] != 0).float().mean() < 0.02  # they are 0.5% apart
+
+
+@pytest.mark.parametrize(("pass_score", "expected"), [(None, ["right", "right"]), (0, ["right", "a", "b", "right"])])
+def test_the_data_written_has_no_answer_that_failed_or_was_cut_off(pass_score, expected):
+    texts = ["right", "a", "a", "right, cut", "b", "a", "right", "right", "right, cut", "right, cut"]
+    check = torch.tensor([float("right" in text) for text in texts]).view(5, 2)
+    answers = {"texts": texts, "score": check, "rewards": [check]}
+    answers["ended"] = torch.tensor(["cut" not in text for text in texts]).view(5, 2)
+    answers["is_usable"] = compare.usable(answers, compare.Config(pass_score=pass_score))
+    files = _picked.training_data([common.Prompt([1], "?")] * 5, answers)
+    assert [json.loads(line)["completion"] for line in files["best.jsonl"].splitlines()] == expected
+    assert [json.loads(line)["chosen"] for line in files["pairs.jsonl"].splitlines()] == ["right"]
+
+
+def test_a_model_ties_with_itself_and_a_trained_one_wins(capsys, monkeypatch):
     kit.train("grpo", max_steps=12, learning_rate=0.01, kl_coef=0, batch_size=32, lr_schedule="constant")
+    monkeypatch.setattr(compare, "usable", lambda answers, config: answers["score"].isfinite())  # none of them ends
     first, same, trained = results(model=[kit.tiny(), kit.tiny(), "run"], reward_fn=VOWELS, best_of=4)
     assert first == same and (same["win_rate"], same["kl"]) == (0.5, 0)
     assert trained["win_rate_interval"][0] > 0.5 and trained["score"] > first["score"] and trained["kl"] > 0
@@ -102,11 +205,10 @@ def test_greedy_answers_their_kl_and_the_accuracy_equal_stock_transformers():
     def log_ratio(prompt, answer):
         return (kit.naive_logprobs(trained, prompt, answer) - kit.naive_logprobs(base, prompt, answer)).sum().item()
 
-    prompts = [kit.data.load_tokenizer(kit.tiny()).hf.encode(row["prompt"]) for row in PROMPTS]
-    answers = [
-        trained.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :].tolist()
-        for ids in prompts
-    ]
+    tokenizer = kit.data.load_tokenizer(kit.tiny())
+    prompts = [tokenizer.hf.encode(row["prompt"]) for row in PROMPTS]
+    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": tokenizer.stop_ids}
+    answers = [trained.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist() for ids in prompts]
     assert result["kl"] == pytest.approx(sum(map(log_ratio, prompts, answers)) / 12, abs=1e-3)
     leads = [
         log_ratio(p.chosen.prompt, p.chosen.answer) > log_ratio(p.rejected.prompt, p.rejected.answer) for p in pairs

@@ -58,9 +58,9 @@ def copy_with(edit):
 
 def flags_of(edit):
     """With which it takes effect in a short run."""
-    return FLAGS | {"dapo_s_resampling": {"max_new_tokens": 1}, "a_refreshed_reference": {"refresh_every": 2}}.get(
-        edit, {}
-    )
+    own = {"dapo_s_resampling": {"max_new_tokens": 1}, "a_refreshed_reference": {"refresh_every": 2, "kl_coef": 0.1}}
+    own["a_function_of_all_the_logits"] = {"kl_coef": 0.1, "kl_estimator": "k3"}
+    return FLAGS | own.get(edit, {})
 
 
 def first_gradient(script, **flags):
@@ -142,7 +142,7 @@ def test_resampling_replaces_equal_groups_within_its_bound(rounds, sizes):
 
 
 def test_a_refreshed_reference_starts_the_kl_again():
-    metrics = kit.train(copy_with("a_refreshed_reference"), max_steps=4, refresh_every=2)
+    metrics = kit.train(copy_with("a_refreshed_reference"), max_steps=4, refresh_every=2, kl_coef=0.1)
     assert [line["kl"] == 0 for line in metrics] == [True, False, True, False]
 
 

@@ -1,11 +1,13 @@
 """What can go wrong around a run: damaged files, other weights, divergence, and other people's files."""
 
+import errno
 import json
 import math
 import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import kit
@@ -125,6 +127,43 @@ def test_a_disk_that_is_too_small_is_found_at_the_start(monkeypatch):
     assert not steps
 
 
+def test_checkpoints_that_will_not_fit_are_found_at_the_start_and_the_advice_works(monkeypatch):
+    kit.train("sft", output_dir="measured", save_every=500)
+    written = sum(path.stat().st_size for path in Path("measured").rglob("*.safetensors"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 0.95 * written))
+    with kit.gradients() as steps, pytest.raises(UserError, match="--save-every 0"):
+        kit.train("sft", save_every=500)
+    assert not steps and kit.train("sft", save_every=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, written))
+    assert kit.train("sft", output_dir="fits", save_every=500)
+
+
+@pytest.mark.parametrize("fails", ["write_tensors", "make_way"])
+def test_the_model_and_the_last_checkpoint_do_not_cost_each_other(fails, monkeypatch, capsys):
+    kit.train("sft", output_dir="straight")
+    monkeypatch.setattr(runtime._saving, fails, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    if fails == "write_tensors":
+        kit.train("sft", save_every=500)
+        assert kit.same_weights("run", "straight") and "last checkpoint does not fit" in capsys.readouterr().err
+    else:
+        with pytest.raises(UserError, match="--resume"):
+            kit.train("sft", save_every=500)
+        assert kit.same_weights("run/checkpoint-2", "straight")
+
+
+def test_an_adapter_on_a_checkpoint_is_warned_of_and_its_lost_base_is_named(capsys):
+    kit.train("sft", **FLAGS)
+    kit.train("dpo", model="run/checkpoint-1", lora_rank=2, output_dir="adapter")
+    assert "may delete or replace that" in capsys.readouterr().err
+    shutil.copytree("run/checkpoint-1", "copy")
+    kit.train("sft", max_steps=3, **FLAGS)
+    with pytest.raises(UserError, match=r"its base .*checkpoint-1 is gone"):
+        kit.train("dpo", model="adapter", output_dir="more")
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": os.path.abspath("copy")}))
+    assert kit.train("dpo", model="adapter", output_dir="more") and "may delete" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("resume", [False, True])
 @pytest.mark.parametrize("names", [["run.json", "README.md"], ["run.json"], ["chat_template.jinja"], ["curves.png"]])
 def test_other_peoples_files_are_never_overwritten(names, resume):
@@ -143,7 +182,7 @@ def test_a_card_follows_the_run_until_it_is_edited(has_checksum):
     for steps, edit in [(3, ""), (4, "My notes")]:
         if not has_checksum:
             record.write_text(
-                json.dumps({key: v for key, v in json.loads(record.read_text()).items() if key != "card"})
+                json.dumps({key: v for key, v in json.loads(record.read_text()).items() if key != "written"})
             )
         card.write_text(card.read_text() + edit)
         kit.train("sft", max_steps=steps, **FLAGS)

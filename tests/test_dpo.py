@@ -87,8 +87,23 @@ def test_drift_is_warned_of_unless_the_nll_holds_it(capsys):
     flags = {"model": "sft", "dataset": rows, "learning_rate": 0.005, "max_steps": 15}
     kit.train("dpo", **flags)
     assert "--nll-weight" in (warning := capsys.readouterr().err) and "--learning-rate" in warning
-    kit.train("dpo", nll_weight=1, output_dir="healthy", **flags)
-    assert "--nll-weight" not in capsys.readouterr().err
+    healthy = kit.train("dpo", nll_weight=None, output_dir="by_default", **flags)
+    assert "--nll-weight" not in capsys.readouterr().err and healthy[-1]["chosen_drift"] < 0
+
+
+@pytest.mark.parametrize(
+    ("row", "nll_weight"),
+    [
+        (kit.PAIRS[0], 1),
+        (kit.CHATS[0], 0),
+        ({side: f"\n\nHuman: Hi\n\nAssistant: {side}" for side in ("chosen", "rejected")}, 0),
+        (kit.PAIRS[0] | {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"}, 0),
+    ],
+)
+def test_by_default_the_loss_is_the_papers_on_chats_and_has_the_nll_on_plain_text(row, nll_weight):
+    for steps in (1, 2):  # a resume finds the same default
+        first = kit.train("dpo", dataset=[row], nll_weight=None, max_steps=steps, save_every=1, resume=True)[0]
+    assert first["loss"] == pytest.approx(math.log(2) + nll_weight * first["chosen_nll"], abs=1e-5)
 
 
 def test_qlora_trains_an_adapter_over_four_bit_weights(monkeypatch):

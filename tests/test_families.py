@@ -153,3 +153,18 @@ def test_a_target_that_is_no_layer_is_named_and_alpha_scales():
         for alpha in (None, 12):
             kit.train("sft", lora_rank=2, lora_alpha=alpha, max_steps=1, max_grad_norm=0, output_dir=f"alpha-{alpha}")
     torch.testing.assert_close(seen[1], 3 * seen[0])
+
+
+@pytest.mark.parametrize("flags", [{}, {"merge_lora": True}, {"chat": True}])
+@pytest.mark.parametrize(("kind", "targets"), [("llama", []), ("qwen2", []), ("llama", ["embed_tokens", "lm_head"])])
+def test_the_embeddings_that_an_adapter_brings_are_saved_with_it(kind, targets, flags):
+    model = kit.stock(kit.tiny(kind))
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data.normal_()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", *targets]))
+    model.save_pretrained("adapter", save_embedding_layers=True)
+    kit.train("sft", model="adapter", learning_rate=0, **flags)
+    expected = kit.naive_logprobs(model, PROMPT, ANSWER)
+    torch.testing.assert_close(kit.load_policy("run")(BATCH)[0], expected, atol=1e-4, rtol=0)
+    stock = kit.stock("run") if "merge_lora" in flags else peft.AutoPeftModelForCausalLM.from_pretrained("run")
+    torch.testing.assert_close(kit.naive_logprobs(stock, PROMPT, ANSWER), expected, atol=1e-4, rtol=0)

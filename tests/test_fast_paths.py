@@ -119,8 +119,8 @@ def test_a_group_shares_its_prompt_and_a_single_update_takes_one_pass():
 
 def test_a_single_update_equals_one_with_a_pass_for_the_old_logprobs():
     with kit.gradients() as seen:
-        (single,) = kit.train("grpo", num_minibatches=1, max_steps=1)
-        (double,) = kit.train("grpo", num_minibatches=1, max_steps=1, ppo_epochs=2, output_dir="double")
+        (single,) = kit.train("grpo", max_steps=1, **kit.PAPERS_GRPO)
+        (double,) = kit.train("grpo", max_steps=1, ppo_epochs=2, output_dir="double", **kit.PAPERS_GRPO)
     torch.testing.assert_close(seen[0], seen[1])
     assert single["kl"] == 0 and single["entropy"] == pytest.approx(double["entropy"]) and single["sampler_gap"] < 1e-5
 

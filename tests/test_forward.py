@@ -192,7 +192,7 @@ def test_the_reference_is_the_starting_point_when_an_adapter_is_continued(lora_r
     assert metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert metrics[1]["loss"] != pytest.approx(math.log(2), abs=1e-6)
     for script in ("ppo", "grpo"):
-        metrics = kit.train(script, model="sft", output_dir=script)
+        metrics = kit.train(script, model="sft", output_dir=script, kl_coef=0.1)
         assert metrics[0]["kl"] == 0 != metrics[1]["kl"]
 
 

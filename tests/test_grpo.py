@@ -147,7 +147,7 @@ def test_by_default_the_kl_comes_off_the_score_before_the_groups_baseline():
         for model in (policy, reference)
     )
     rewards = (SCORES - 0.3 * (ours - theirs)).detach().view(2, 3)
-    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
+    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten() / (rewards.std() + 1e-4)
     (-(advantages * ours).sum() / 17).backward()
     torch.testing.assert_close(seen, [kit.flat_gradient(policy)], atol=1e-4, rtol=0)
     assert metrics["kl"] == pytest.approx((ours - theirs).mean().item(), abs=1e-5)

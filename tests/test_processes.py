@@ -146,7 +146,7 @@ def test_bf16_shards_of_a_bf16_model_and_a_routers_loss():
         "moe"
     )
     half = {"model": kit.tiny("qwen2", dtype=torch.bfloat16), "precision": "bf16", "fsdp": True, "save_every": 1}
-    jobs = [("ppo", half | {"reward_model": kit.tiny(labels=1)}), ("grpo", half | {"lora_rank": 2})]
+    jobs = [("ppo", half | {"reward_model": kit.tiny(labels=1)}), ("grpo", half | {"lora_rank": 2, "kl_coef": 0.1})]
     jobs += [("sft", {"model": "moe", "fsdp": fsdp, "max_grad_norm": 0}) for fsdp in (False, True)]
     kit.write_rows(kit.PAIRS[:9], "nine.jsonl")
     done = torchrun(

@@ -47,7 +47,8 @@ def test_a_module_imports_first_with_its_names_and_arguments(module):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_released_script_trains_and_resumes_as_todays_does(script):
     flags = {"max_steps": 4, "eval_dataset": "rows.jsonl", "eval_every": 2, "resume": True, "warmup_steps": 1}
-    expected = kit.train(script, output_dir="today", **flags)
+    its_defaults = {"ppo": {"gae_lambda": 0.95}, "grpo": kit.PAPERS_GRPO | {"num_minibatches": 2}}.get(script, {})
+    expected = kit.train(script, output_dir="today", **flags | its_defaults)
     assert stopped_in_step(2, signal.SIGTERM, released(script), **flags) == 128 + signal.SIGTERM
     metrics = kit.train(released(script), **flags)
     torch.testing.assert_close(kit.weights("run"), kit.weights("today"), atol=1e-4, rtol=0)

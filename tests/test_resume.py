@@ -79,7 +79,7 @@ def test_kill_and_resume_equals_a_straight_run(script, flags):
     assert stopped_in_step(7, signal.SIGKILL, script, **flags) == -signal.SIGKILL
     with kit.gradients() as updates:
         kit.train(script, **flags)
-    assert len(updates) == 3 * {"ppo": 4, "grpo": 2, "agent": 2}.get(script, 1)
+    assert len(updates) == 3 * (4 if script == "ppo" else 1)
     assert_same_run("run", "straight")
 
 
@@ -190,7 +190,7 @@ def test_a_run_keeps_the_default_that_it_started_with(capsys):
 
 def test_a_value_that_was_asked_for_is_not_taken_for_an_earlier_default():
     kit.train("grpo", kl_coef=0.05, save_every=2)
-    with pytest.raises(UserError, match=r"--kl-coef was 0\.05 and is now 0\.1"):
+    with pytest.raises(UserError, match=r"--kl-coef was 0\.05 and is now 0\.0"):
         kit.train("grpo", resume=True, max_steps=3)
 
 

@@ -13,6 +13,12 @@ import console
 STORED = kit.ROOT / "tests/fixtures/516d416"
 
 
+def unpack(script):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    record = Path(script, "run/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
+
+
 def first_command(script):
     flags = json.loads(Path(script, "flags.json").read_text())
     return kit.spelled(flags)
@@ -27,9 +33,7 @@ def resume(script, *words):
 @pytest.mark.parametrize("repeats_the_command", [True, False])
 @pytest.mark.parametrize("script", ["kto", "agent", "distill", "grpo", "ppo", "dpo", "sft"])
 def test_it_ends_as_it_did_in_its_release(script, repeats_the_command):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    record = Path(script, "run/run.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
+    unpack(script)
     words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
     metrics = resume(script, *words)
     for line, expected in zip(metrics, kit.read_rows(f"{script}/expected_metrics.jsonl"), strict=True):
