@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-results figure-sentiment figure-ppo figure-examples figure-recipe
+.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-sentiment figure-ppo figure-examples figure-recipe
 
 demo: .venv/installed
 	$(BIN)/python dpo.py --learning-rate 1e-4 --nll-weight 1 --num-samples 0 --save-every 0 --output-dir $(DEMO)
@@ -36,7 +36,11 @@ bench: .venv/installed-dev .venv-trl-1.12/installed
 bench-gpu: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/gpu.py $(if $(PAIRS),--pairs $(PAIRS)) --ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
 
-figures: figure-results figure-ppo figure-examples figure-recipe
+figures: figure-answer-key figure-results figure-ppo figure-examples figure-recipe
+
+figure-answer-key: .venv/installed
+	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
+	cp $(DRAWN)/key/answer_key.png docs/figures/answer_key.png
 
 figure-results: figure-sentiment
 	$(BIN)/python benchmarks/sums.py plot

@@ -13,7 +13,7 @@ import cli
 import common
 import console
 
-PAGES = {path.name: path.read_text("utf-8") for path in [kit.ROOT / "README.md", *(kit.ROOT / "docs").glob("*.md")]}
+PAGES = {path.name: path.read_text("utf-8") for path in [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md")]}
 SCRIPTS = {name: importlib.import_module(name) for name in cli._SCRIPTS}
 
 
@@ -30,7 +30,7 @@ def test_flags_tests_functions_and_links_exist(page):
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))
     if script := SCRIPTS.get(page.removesuffix(".md")):
         assert all(hasattr(script, name) for name in re.findall(r"\$.*\| `(?!test_)(\w+)` \|$", prose, re.MULTILINE))
-    folder = kit.ROOT if page == "README.md" else kit.ROOT / "docs"
+    folder = kit.ROOT if page in ("README.md", "CHANGELOG.md") else kit.ROOT / "docs"
     assert all((folder / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", prose))
 
 
