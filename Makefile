@@ -20,7 +20,7 @@ test: .venv/installed-dev
 	PYTHONUTF8=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-gpu: .venv/installed-dev
-	PLAINRLHF_TEST_GPU=1 $(BIN)/pytest -q tests/test_gpu.py
+	PLAINRLHF_TEST_GPU=1 $(BIN)/pytest -q tests/models/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

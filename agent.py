@@ -12,20 +12,15 @@ Shapes: B episodes, G of them in a group, T sampled tokens in the longest episod
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
-import scoring
 from common import Batch, Tokens
-from console import AUTO, Count, NonNegative, Positive, Whole
+from plainrlhf import console, data, models, parallel, runtime, scoring
+from plainrlhf.console import AUTO, Count, NonNegative, Positive, Whole
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
 _NO_ROOM = "An opening leaves no room for --max-new-tokens within --max-length. Such episodes are left out."
@@ -35,22 +30,27 @@ _NO_ROOM = "An opening leaves no room for --max-new-tokens within --max-length. 
 class Config:
     """The hyperparameters."""
 
+    # Sampling
+    group_size: Count = 8
+    """Episodes on each row."""
     max_turns: Count = 8
     """Responses in an episode. It also ends when --max-length has no room for another."""
     max_new_tokens: Count = 256
     """The longest response in a turn."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
+
+    # The reward
     kl_coef: NonNegative = 0.0
     """What a nat of KL from the starting policy costs. 0 loads no reference."""
     kl_estimator: Literal["k1", "k3"] = "k1"
     """k1 takes each episode's log-ratio off its score. k3, the paper's, is a term of each token's loss."""
-    group_size: Count = 8
-    """Episodes on each row."""
+
+    # Advantages
     advantage_scale: Literal["batch", "std", "none"] = "batch"
     """Divide advantages by the standard deviation of the batch's rewards, or of their group's, or by nothing."""
-    loss_mean: Literal["token", "sequence"] = "token"
-    """Weigh all sampled tokens alike, or all episodes alike."""
+
+    # The loss
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
     num_minibatches: Count = 1
@@ -59,6 +59,10 @@ class Config:
     """How far a token's probability ratio may move from 1 and still gain."""
     clip_range_high: Positive | None = None
     """A wider range upwards, which lets unlikely tokens grow."""
+    loss_mean: Literal["token", "sequence"] = "token"
+    """Weigh all sampled tokens alike, or all episodes alike."""
+
+    # The optimizer
     batch_size: Count = 32
     """Episodes a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -77,6 +81,8 @@ class Config:
     """Take this many steps instead, repeating the data if need be."""
     seed: Whole = 0
     """Decides the order of the data, the samples and any new weights."""
+
+    # The plumbing
 
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
@@ -99,10 +105,17 @@ class Episode:
     turns: int = 0
     is_done: bool = False  # by the environment's word, and not by a limit
 
-    def add(self, ids: list[int], is_sampled: bool) -> None:
+    def add_turn(self, sampled: Tokens, reward: float, is_done: bool) -> None:
+        self.tokens.ids += sampled.answer
+        self.tokens.scored += [True] * len(sampled.answer)
+        self.tokens.sampled += sampled.sampled
+        self.score += reward
+        self.turns += 1
+        self.is_done = is_done
+
+    def add_observation(self, ids: list[int]) -> None:
         self.tokens.ids += ids
-        self.tokens.scored += [is_sampled] * len(ids)
-        self.tokens.sampled += getattr(ids, "logprobs", [])
+        self.tokens.scored += [False] * len(ids)
 
 
 def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
@@ -110,24 +123,29 @@ def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
     return scores - kl_coef * log_ratios.sum(1)
 
 
+def deviation(rewards: Tensor) -> Tensor:
+    """The standard deviation of those that are known."""
+    known = rewards[rewards.isfinite()]
+    return known.std() if len(known) > 1 else known.new_zeros(())
+
+
 def group_advantages(rewards: Tensor, config: Config) -> Tensor:
-    """How much each reward beats its group: (B,). A NaN, for an episode that was left out, gets 0."""
+    """How much each reward beats its group: (B,). A NaN, for an episode that is left out, gets 0."""
     groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
-    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
-    std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
-    scale: Any = {"std": std + 1e-4, "batch": _deviation(groups) + 1e-4, "none": 1}[config.advantage_scale]
+    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    if config.advantage_scale == "batch":
+        scale = deviation(groups) + 1e-4
+    elif config.advantage_scale == "std":  # the paper's
+        scale = (advantages.square().sum(1, keepdim=True) / others).sqrt() + 1e-4
+    else:
+        scale = torch.ones(())
     return (advantages / scale).flatten().float()
 
 
 def equal_groups(scores: Tensor, config: Config) -> float:
     """The share of groups in which no score beats another."""
     return (group_advantages(scores, config).view(-1, config.group_size) == 0).all(1).float().mean().item()
-
-
-def _deviation(scores: Tensor) -> float:
-    known = scores[scores.isfinite()]
-    return known.std().item() if len(known) > 1 else 0.0
 
 
 def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config) -> dict[str, Tensor]:
@@ -143,21 +161,20 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, conf
     }
 
 
+def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
+    """Each token's weight in its minibatch's loss, however that is split: (B, T)."""
+    if config.loss_mean == "token":
+        return mask / mask[minibatch].sum()
+    return mask / mask.sum(1, keepdim=True) / len(minibatch)  # the paper's
+
+
 def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """k3 (eq. 4): (B, T). Its gradient leaves out that a token also changes the KL of the tokens after it."""
+    """The paper's k3 (eq. 4): (B, T). Its gradient leaves out that a token changes the KL of those after it."""
     log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
     return log_ratio.exp() - 1 - log_ratio
 
 
-def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
-    """Each token's weight in its minibatch's loss, however that is split: (B, T)."""
-    if config.loss_mean == "sequence":
-        return mask / mask.sum(1, keepdim=True) / len(minibatch)
-    return mask / mask[minibatch].sum()
-
-
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -195,14 +212,16 @@ def play(
     running = [index for index, episode in enumerate(episodes) if episode.tokens.size <= room]
     while running:
         queries = [episodes[index].tokens.ids for index in running]
-        responses = models.sample(learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature)
-        outcomes, going_on = environments.step(dict(zip(running, responses, strict=True))), []
-        for index, response, (observation, reward, is_done) in zip(running, responses, outcomes, strict=True):
+        turns = models.sample_episodes(
+            learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature
+        )
+        outcomes = environments.step({index: turn.answer for index, turn in zip(running, turns, strict=True)})
+        going_on = []
+        for index, turn, (observation, reward, is_done) in zip(running, turns, outcomes, strict=True):
             episode = episodes[index]
-            episode.add(response, is_sampled=True)
-            episode.score, episode.turns, episode.is_done = episode.score + reward, episode.turns + 1, is_done
+            episode.add_turn(turn, reward, is_done)
             if not is_done and episode.turns < config.max_turns and episode.tokens.size + len(observation) <= room:
-                episode.add(observation, is_sampled=False)
+                episode.add_observation(observation)
                 going_on.append(index)
         running = going_on
     environments.close()
@@ -214,11 +233,19 @@ def log_episodes(
 ) -> None:
     if not all(each.turns for each in episodes):
         run.warn_once(_NO_ROOM)
-    played, decode = [each for each in episodes if each.turns], tokenizer.decode
+    played = [each for each in episodes if each.turns]
     run.log({"score": [each.score for each in played], "turns": [each.turns for each in played]})
     run.log({"ended": [each.is_done for each in played], "length": [sum(each.tokens.scored) for each in played]})
-    texts = [(decode(each.tokens.prompt), decode(each.tokens.answer), each.score) for each in shown if each.turns]
-    run.log_samples([dict(zip(("prompt", "completion", "score"), each, strict=True)) for each in texts], show=1)
+    samples = [
+        {
+            "prompt": tokenizer.decode(each.tokens.prompt),
+            "completion": tokenizer.decode(each.tokens.answer),
+            "score": each.score,
+        }
+        for each in shown
+        if each.turns
+    ]
+    run.log_samples(samples, show=1)
 
 
 def measure(model: models.Policy, batch: Batch, config: Config, workers: parallel.Workers) -> Tensor:
@@ -228,12 +255,15 @@ def measure(model: models.Policy, batch: Batch, config: Config, workers: paralle
 
 def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
-    policy, reference, workers = learner.policy, learner.reference, learner.workers
+    policy = learner.policy
+    reference = learner.reference
+    workers = learner.workers
     played = scores.isfinite().nonzero()[:, 0]
     batch = common.collate([episodes[index].tokens for index in played.tolist()])
     ref_logprobs = measure(reference, batch, config, workers) if reference else None
 
-    rewards, logprobs = scores.clone(), None
+    rewards = scores.clone()
+    logprobs = None
     if ref_logprobs is not None and config.kl_estimator == "k1":
         logprobs = measure(policy, batch, config, workers)
         rewards[played] = kl_rewards(scores[played], logprobs - ref_logprobs, config.kl_coef)
@@ -245,8 +275,11 @@ def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tenso
 
 def optimize(learner: Learner, experience: Experience, config: Config) -> dict[str, float]:
     """Take clipped steps. Gives their mean metrics."""
-    workers, optimizer = learner.workers, learner.optimizer
-    batch, groups, ref_logprobs = experience.batch, experience.groups, experience.ref_logprobs
+    workers = learner.workers
+    optimizer = learner.optimizer
+    batch = experience.batch
+    groups = experience.groups
+    ref_logprobs = experience.ref_logprobs
     mask = batch.answer_mask
     numbers = groups.unique()
     minibatches = min(config.num_minibatches, len(numbers))
@@ -293,6 +326,7 @@ def main(config: Config) -> None:
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
     size = config.batch_size // config.group_size
     batches = runtime.Batches(train, size, config.seed, config.epochs, config.max_steps, always_full=True)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("agent", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
@@ -302,14 +336,17 @@ def main(config: Config) -> None:
     optimizer = torch.optim.AdamW(
         policy.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
     )
-    learner, peaks = Learner(policy, reference, optimizer, workers), [group["lr"] for group in optimizer.param_groups]
+    learner = Learner(policy, reference, optimizer, workers)
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:
         for name, held_out in evals.items():
             run.seed(0)  # the same draws each time, so that samples differ only as the model does
             with run.evaluating(name):
-                rows, episodes = list(held_out), []
+                rows = list(held_out)
+                episodes = []
                 for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
                     openings = environments.reset(rows[start : start + config.batch_size])
                     episodes += play(learner, environments, openings, train.max_length, config)
@@ -326,9 +363,8 @@ def main(config: Config) -> None:
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
             # 1 and 2. Sample and score, turn by turn.
-            episodes = play(
-                learner, environments, environments.reset(rows, config.group_size), train.max_length, config
-            )
+            openings = environments.reset(rows, config.group_size)
+            episodes = play(learner, environments, openings, train.max_length, config)
             log_episodes(episodes, episodes[:: config.group_size][: run.flags.num_samples], tokenizer, run)
 
             scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
@@ -346,6 +382,7 @@ def main(config: Config) -> None:
             else:
                 run.skip_update("no episode had room for a turn")
 
+            # 5. Evaluate and save.
             if run.eval_due(step):
                 evaluate_all()
             run.report()

@@ -9,52 +9,64 @@ A run folder says which rows it held out and how they are formatted. Rows that i
 Shapes: P prompts, N answers to each, B pairs.
 """
 
+import base64
 import gc
+import html
+import io
 import itertools
+import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
-import scoring
 from common import Pair, Prompt, Tokens
-from console import Count, NonNegative, Whole
+from plainrlhf import console, data, models, parallel, runtime, scoring
+from plainrlhf.console import Count, NonNegative, Whole
 
-_ANSWERS_AT_ONCE = 256  # a process
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Figures = dict[str, Any]  # a model's, as report.json holds them
+Table = list[list[str]]
+
+ANSWERS_AT_ONCE = 256  # a process
+FILES = ["report.html", "best.jsonl", "pairs.jsonl"]
 
 
 @dataclass
 class Config:
     """What to compare, and how to sample."""
 
+    # The models
     model: list[str] = field(default_factory=list)
     """Hub ids, models, adapters, checkpoints or run folders."""
-    best_of: Count = 1
-    """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
-    pass_score: float | None = None
-    """The score from which an answer counts for pass@n, 1 by default. If given, the data written needs it too."""
-    max_new_tokens: Whole = 512
-    """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
-    temperature: NonNegative = 1.0
-    """0 is greedy."""
-    seed: Whole = 0
-    """Decides the draws."""
-    output_dir: str | None = None
-    """Gets report.json and report.html; runs/compare-TIMESTAMP by default."""
     chat_template: str | None = None
     """A Jinja file, or a model whose template all should use."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
+
+    # Sampling
+    max_new_tokens: Whole = 512
+    """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
+    temperature: NonNegative = 1.0
+    """0 is greedy."""
+    best_of: Count = 1
+    """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
+    seed: Whole = 0
+    """Decides the draws."""
+
+    # Judging
+    pass_score: float | None = None
+    """The score from which an answer counts for pass@n, 1 by default. If given, the data written needs it too."""
     trained_rows: bool = False
     """Also judge on prompts that a run in --model was trained on."""
+    output_dir: str | None = None
+    """Gets report.json and report.html; runs/compare-TIMESTAMP by default."""
 
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
@@ -70,60 +82,61 @@ class Config:
         return self.rewards != scoring.Flags()
 
 
+# The statistics
+
+
+class Rate(NamedTuple):
+    value: float
+    interval: list[float] | None  # 95%
+
+    def named(self, name: str) -> Figures:
+        return {name: self.value, f"{name}_interval": self.interval}
+
+
 def wins(lead: Tensor) -> Tensor:
     """1, 0, or a half for a tie. NaN stays NaN."""
     return (lead.sign() + 1).where(~lead.isnan(), math.nan) / 2
 
 
-def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
-    """The mean by weights that sum to 1, and its 95% interval. A prompt's outcomes go together, and count as one draw.
+def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Rate:
+    """The mean by weights that sum to 1. A prompt's outcomes go together, and so count as one draw.
 
     Two prompts won and two lost are added (Agresti and Coull 1998), or a few that all agree would give certainty.
     """
     if not len(outcomes):
-        return math.nan, [math.nan, math.nan]
-    prompts = prompt_of.unique(return_inverse=True)[1]
-    won, weight = prompts.bincount(weights * outcomes), prompts.bincount(weights)  # (P,) each
-    rate = won.sum().clamp(0, 1).item()
+        return Rate(math.nan, None)
+    _, prompts = prompt_of.unique(return_inverse=True)
+    won = prompts.bincount(weights * outcomes)  # (P,)
+    weight = prompts.bincount(weights)  # (P,)
+    rate = round(won.sum().clamp(0, 1).item(), 12)  # so that all ties give exactly a half
 
     added = weight.square().sum()  # a typical prompt's weight: 1 / P if all weigh alike
     won = torch.cat([won, added * torch.tensor([0, 0, 1, 1])])
     weight = torch.cat([weight, added * torch.ones(4)])
     centre = (won.sum() / weight.sum()).item()
     margin = 1.96 * ((won - centre * weight).norm() / weight.sum()).item()
-    return rate, [max(min(centre - margin, rate), 0.0), min(max(centre + margin, rate), 1.0)]
+    low = max(min(centre - margin, rate), 0.0)
+    high = min(max(centre + margin, rate), 1.0)
+    return Rate(rate, [low, high])
 
 
-def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> tuple[float, list[float]]:
+def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> Rate:
     known = ~outcomes.isnan()
     outcomes = outcomes[known].double()
-    return outcomes.mean().item(), weighted_rate(outcomes, torch.ones_like(outcomes) / len(outcomes), prompt_of[known])[
-        1
-    ]
+    return weighted_rate(outcomes, torch.ones_like(outcomes) / len(outcomes), prompt_of[known])
 
 
-def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> tuple[float, list[float] | None]:
+def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> Rate:
     """Where a fit of the outcomes to which answer is longer, and by how much, passes through equal lengths."""
     known = ~outcomes.isnan()
-    outcomes, extra = outcomes[known].double(), extra_length[known].double()
+    extra = extra_length[known].double()
     if not len(extra) or extra.min() > 0 or extra.max() < 0:
-        return math.nan, None  # one side is always the longer, so length and merit cannot be told apart
-    slopes = [extra.sign(), extra] if len(extra.unique()) > 3 else [extra.sign()]
-    weights = torch.stack([torch.ones_like(extra), *slopes], dim=1).pinverse()[0]  # each outcome's, in the intercept
-    return weighted_rate(outcomes, weights, prompt_of[known])
-
-
-def usable(answers: dict[str, Any], config: Config) -> Tensor:
-    """Which answers are fit to train on: (P, N). They have ended, and have not failed."""
-    scores = answers["score"]
-    if config.pass_score is not None:
-        has_failed = scores < config.pass_score
-    else:
-        has_failed = (scores == scores[:, :1]).all(1, keepdim=True) & (scores <= 0)  # none is any better
-        for reward in answers["rewards"]:
-            if ((reward == 0) | (reward == 1) | reward.isnan()).all():  # it is a check
-                has_failed = has_failed | (reward == 0)
-    return answers["ended"].bool() & ~has_failed
+        return Rate(math.nan, None)  # one side is always the longer, so length and merit cannot be told apart
+    features = [torch.ones_like(extra), extra.sign()]
+    if len(extra.unique()) > 3:
+        features.append(extra)
+    weights = torch.stack(features, dim=1).pinverse()[0]  # each outcome's, in the intercept
+    return weighted_rate(outcomes[known].double(), weights, prompt_of[known])
 
 
 def best_of(scores: Tensor, n: int) -> float:
@@ -144,9 +157,35 @@ def variety(texts: list[str]) -> float:
     return len(set(pairs)) / len(pairs) if pairs else math.nan
 
 
-def logprobs(model: models.Policy, sequences: list[Tokens], temperature: float, workers: parallel.Workers) -> Tensor:
-    """Of each sequence's whole answer."""
-    return workers.map(lambda some: model(common.collate(some), temperature).sum(1), sequences)
+# Measuring a model
+
+
+@dataclass
+class Answers:
+    """N to each prompt. The tensors are (P, N), and NaN where they do not apply."""
+
+    texts: list[list[str]]
+    score: Tensor
+    length: Tensor
+    ended: Tensor
+    kl: Tensor  # log pi / baseline
+    each_reward: list[Tensor]
+
+
+def log_ratios(
+    policy: models.Policy, baseline: models.Policy, episodes: list[Tokens], config: Config, workers: parallel.Workers
+) -> Tensor:
+    """log pi / baseline of each whole answer."""
+    if policy is baseline:
+        return torch.zeros(len(episodes))
+    if not models.reads_ids_of(baseline, policy):
+        return torch.full((len(episodes),), math.nan)
+
+    def of_some(some: list[Tokens]) -> Tensor:
+        batch = common.collate(some)
+        return (policy(batch, config.temperature or 1) - baseline(batch, config.temperature or 1)).sum(1)
+
+    return workers.map(of_some, episodes)
 
 
 def answer(
@@ -156,67 +195,61 @@ def answer(
     rewards: scoring.Rewards | None,
     config: Config,
     workers: parallel.Workers,
-) -> dict[str, Any]:
-    """N answers to each prompt as a list of texts, and their score, length, end and log-ratio: (P, N) each."""
-    tokenizer, texts, parts = policy.tokenizer, [], []
-    each_reward: dict[str, list[Tensor]] = {name: [] for name in (rewards.names if rewards else [])}
-    is_alike = tokenizer.fingerprint() == baseline.tokenizer.fingerprint()
-    own = prompts if is_alike else [data.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
-    has_kl = models.reads_ids_of(baseline, policy)
-    size = max(1, _ANSWERS_AT_ONCE * workers.count // config.best_of)
+) -> Answers:
+    tokenizer = policy.tokenizer
+    if tokenizer.fingerprint() != baseline.tokenizer.fingerprint():
+        prompts = [data.encoded_for(tokenizer, prompt, config.max_new_tokens) for prompt in prompts]
+    texts = []
+    parts = defaultdict(list)
+    size = max(1, ANSWERS_AT_ONCE * workers.count // config.best_of)
     torch.manual_seed(config.seed)  # the same draws for every model, so that one ties with itself
-    for start in console.progress("answering", iterable=range(0, len(own), size), unit="batch"):
-        batch = [prompt for prompt in own[start : start + size] for _ in range(config.best_of)]
+    for start in console.progress("answering", iterable=range(0, len(prompts), size), unit="batch"):
+        batch = [prompt for prompt in prompts[start : start + size] for _ in range(config.best_of)]
         queries = [prompt.ids for prompt in batch]
-        responses = models.sample(policy, workers, queries, config.max_new_tokens, config.temperature, paired=True)
+        episodes = models.sample_episodes(
+            policy, workers, queries, config.max_new_tokens, config.temperature, paired=True
+        )
+        responses = [episode.answer for episode in episodes]
         texts += [scoring.completion(tokenizer, *each) for each in zip(batch, responses, strict=True)]
-        scores = log_ratios = torch.full((len(batch),), math.nan)
+
+        scores = torch.full((len(batch),), math.nan)
         if rewards:
             rewards.tokenizer = tokenizer
             scores, logged = rewards(batch, responses)
-            for name, so_far in each_reward.items():
-                so_far.append(logged[name])
-        if policy is baseline:
-            log_ratios = torch.zeros(len(batch))
-        elif has_kl:
-            episodes = [Tokens.join(prompt.ids, ids) for prompt, ids in zip(batch, responses, strict=True)]
-            ours, theirs = (logprobs(each, episodes, config.temperature or 1, workers) for each in (policy, baseline))
-            log_ratios = ours - theirs
-        facts = torch.tensor([[len(ids), ids[-1] in tokenizer.stop_ids] for ids in responses])
-        parts.append(torch.column_stack([scores, facts, log_ratios]))
-    columns = torch.cat(parts).view(len(own), config.best_of, -1).unbind(2)
-    answers: dict[str, Any] = dict(zip(("score", "length", "ended", "kl"), columns, strict=True))
-    answers["rewards"] = [torch.cat(so_far).view(len(own), -1) for so_far in each_reward.values()]
-    return answers | {"texts": texts, "is_usable": usable(answers, config)}
+            for name in rewards.names:
+                parts[name].append(logged[name])
+        parts["score"].append(scores)
+        parts["length"].append(torch.tensor([len(response) for response in responses]))
+        parts["ended"].append(torch.tensor([response[-1] in tokenizer.stop_ids for response in responses]))
+        parts["kl"].append(log_ratios(policy, baseline, episodes, config, workers))
+
+    whole = {name: torch.cat(each).float().view(len(prompts), -1) for name, each in parts.items()}
+    each_reward = [whole.pop(name) for name in list(whole) if name.startswith("reward/")]
+    by_prompt = [texts[start : start + config.best_of] for start in range(0, len(texts), config.best_of)]
+    return Answers(by_prompt, each_reward=each_reward, **whole)
 
 
-def judge_answers(ours: dict[str, Any], first: dict[str, Any], config: Config) -> dict[str, Any]:
-    result = {name: ours[name].nanmean().item() for name in ("score", "length", "ended", "kl")}
-    result["variety"] = variety(ours["texts"])
+def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
+    figures = {name: getattr(ours, name).nanmean().item() for name in ("score", "length", "ended", "kl")}
+    figures["variety"] = variety([text for texts in ours.texts for text in texts])
     if config.has_reward:
-        outcomes, extra_length = wins(ours["score"] - first["score"]), ours["length"] - first["length"]  # (P, N)
+        outcomes = wins(ours.score - first.score)  # (P, N)
         prompt_of = torch.arange(len(outcomes))[:, None].expand_as(outcomes)
-        result["win_rate"], result["win_rate_interval"] = rate_with_interval(outcomes, prompt_of)
-        rate, interval = rate_at_equal_length(outcomes, extra_length, prompt_of)
-        result |= {"win_rate_at_equal_length": rate, "win_rate_at_equal_length_interval": interval}
+        figures |= rate_with_interval(outcomes, prompt_of).named("win_rate")
+        figures |= rate_at_equal_length(outcomes, ours.length - first.length, prompt_of).named(
+            "win_rate_at_equal_length"
+        )
     if config.best_of > 1:
-        scores = ours["score"][ours["score"].isfinite().all(1)]
-        sizes = sorted({config.best_of, *(2**power for power in range(config.best_of.bit_length()))})
+        scores = ours.score[ours.score.isfinite().all(1)]
         passes = scores >= (1 if config.pass_score is None else config.pass_score)
-        result["best_of"] = [
+        sizes = sorted({config.best_of, *(2**power for power in range(config.best_of.bit_length()))})
+        figures["best_of"] = [
             {"n": n, "score": best_of(scores, n), "pass": best_of(passes, n), "kl": best_of_kl(n)} for n in sizes
         ]
-    return result
+    return figures
 
 
-def judge_pairs(leads: Tensor, dataset: data.Dataset) -> dict[str, Any]:
-    """`leads` (B,) are the chosen answers' rewards less the rejected ones'."""
-    accuracy, interval = rate_with_interval(wins(leads), torch.tensor(dataset.questions))
-    longer = torch.tensor([len(pair.chosen.answer) - len(pair.rejected.answer) for pair in dataset]).float()
-    return {"accuracy": accuracy, "accuracy_interval": interval, "longer_wins": wins(longer).mean().item()}
-
-
-def lead(model: Any, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
+def lead(model: models.Model, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
     """A reward model's scores or a policy's log-probs, chosen less rejected: (B,)."""
 
     def of_some(pairs: list[Pair]) -> Tensor:
@@ -224,61 +257,400 @@ def lead(model: Any, dataset: data.Dataset, workers: parallel.Workers) -> Tensor
         return chosen - rejected
 
     pairs = list(dataset)
-    starts = console.progress("ranking", iterable=range(0, len(pairs), _ANSWERS_AT_ONCE), unit="batch")
-    return torch.cat([workers.map(of_some, pairs[start : start + _ANSWERS_AT_ONCE]) for start in starts])
+    starts = console.progress("ranking", iterable=range(0, len(pairs), ANSWERS_AT_ONCE), unit="batch")
+    return torch.cat([workers.map(of_some, pairs[start : start + ANSWERS_AT_ONCE]) for start in starts])
+
+
+def judge_pairs(leads: Tensor, dataset: data.Dataset) -> Figures:
+    """`leads` (B,) are the chosen answers' rewards less the rejected ones'."""
+    accuracy = rate_with_interval(wins(leads), torch.tensor(dataset.questions))
+    longer = torch.tensor([len(pair.chosen.answer) - len(pair.rejected.answer) for pair in dataset]).float()
+    return accuracy.named("accuracy") | {"longer_wins": wins(longer).mean().item()}
+
+
+# The verdicts. Each claim rests on a 95% interval.
+
+
+def verdict_on_answers(figures: Figures, baseline: str) -> str:
+    name = figures["name"]
+    low, high = figures["win_rate_interval"]
+    if high < 0.5:
+        return f"{name} loses to {baseline}."
+    if low <= 0.5:
+        return f"{name} is within the noise of {baseline}."
+    return f"{name} beats {baseline}.{caveat_on_length(figures)}"
+
+
+def caveat_on_length(figures: Figures) -> str:
+    if not (interval := figures["win_rate_at_equal_length_interval"]):
+        return " One side is always the longer, so length may be part of that."
+    low, high = interval
+    half_the_gain = (0.5 + figures["win_rate"]) / 2
+    if high < half_the_gain:
+        return " Over half of that gain goes with the answers' length."
+    if low <= 0.5:
+        return " At equal length the gain is within the noise."
+    return ""
+
+
+def verdict_on_pairs(figures: Figures) -> str:
+    name = figures["name"]
+    low, high = figures["accuracy_interval"]
+    if high < 0.5:
+        return f"{name} ranks the pairs worse than chance."
+    if low <= 0.5:
+        return f"{name} ranks the pairs within the noise of chance."
+    if low <= max(figures["longer_wins"], 1 - figures["longer_wins"]):
+        return f"{name} ranks the pairs better than chance, but not clearly better than length alone does."
+    return f"{name} ranks the pairs better than chance."
+
+
+# The best answers, as data to train on
+
+
+def usable(answers: Answers, config: Config) -> Tensor:
+    """Which answers are fit to train on: (P, N). They have ended, and have not failed."""
+    scores = answers.score
+    if config.pass_score is not None:
+        has_failed = scores < config.pass_score
+    else:
+        has_failed = (scores == scores[:, :1]).all(1, keepdim=True) & (scores <= 0)  # none is any better
+        for reward in answers.each_reward:
+            if ((reward == 0) | (reward == 1) | reward.isnan()).all():  # it is a check
+                has_failed |= reward == 0
+    return answers.ended.bool() & ~has_failed
+
+
+class Candidate(NamedTuple):
+    score: float
+    is_usable: bool
+    text: str
+
+
+def training_data(prompts: list[Prompt], answers: Answers, config: Config) -> dict[str, str]:
+    """best.jsonl for sft.py, and pairs.jsonl, with the best against the worst, for dpo.py."""
+    best_rows = []
+    pair_rows = []
+    columns = (answers.score.tolist(), usable(answers, config).tolist(), answers.texts)
+    for prompt, *own in zip(prompts, *columns, strict=True):
+        group = [each for each in map(Candidate, *own) if math.isfinite(each.score) and each.text.strip()]
+        if not (best := max((each for each in group if each.is_usable), default=None)):
+            continue
+        row: dict[str, object] = {"prompt": prompt.text}
+        if prompt.template_kwargs:
+            row["chat_template_kwargs"] = prompt.template_kwargs
+        best_rows.append(row | {"completion": prompt.reply(best.text), "score": best.score})
+        if best.score > (worst := min(group)).score:
+            pair_rows.append(row | {"chosen": prompt.reply(best.text), "rejected": prompt.reply(worst.text)})
+
+    if left_out := len(prompts) - len(best_rows):
+        console.warn(
+            f"best.jsonl and pairs.jsonl leave out {left_out} of {len(prompts)} prompts, where every answer failed or "
+            "was cut off. Raise --best-of or --max-new-tokens, or lower --pass-score."
+        )
+    files = {"best.jsonl": best_rows, "pairs.jsonl": pair_rows}
+    return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in files.items()}
+
+
+# The report
+
+HEADINGS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
+HEADINGS |= {"length": "length", "ended": "ended", "variety": "variety"}
+HEADINGS |= {"accuracy": "accuracy", "longer_wins": "longer wins"}
+FORMATS = {"score": ".3f", "kl": ".2f", "length": ".1f", "variety": ".2f"}  # the others are shares
+MOST_PROMPTS_SHOWN = 300
+PAGE_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Did it get better?</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 72rem; margin: 2rem auto;
+       padding: 0 1rem; overflow-wrap: anywhere }
+.wide { overflow-x: auto; margin: 1rem 0 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .35rem .7rem; border-bottom: 1px solid #d8dee4; text-align: right; white-space: nowrap }
+th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
+tr > :first-child { text-align: left; white-space: normal; min-width: 10rem }
+img { max-width: 100% }
+section { border: 1px solid #d8dee4; border-radius: 6px; margin: 1rem 0 }
+section p { margin: 0; white-space: pre-wrap; unicode-bidi: isolate }
+section > p { background: #f3f5f7; padding: .6rem .8rem; max-height: 14rem; overflow-y: auto }
+section > div { display: grid; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); gap: 1rem;
+                padding: .6rem .8rem }
+small { color: #57606a }
+</style>
+<h1>Did it get better?</h1>
+"""
+
+
+class Judged(NamedTuple):
+    """One model."""
+
+    figures: Figures
+    answers: Answers | None
+    metrics: list[dict[str, Any]]  # the lines of its run's log
+
+
+class Shown(NamedTuple):
+    """A model's first answer to a prompt."""
+
+    name: str
+    text: str
+    score: float
+
+
+class SideBySide(NamedTuple):
+    prompt: str
+    answers: list[Shown]
+
+    def difference(self) -> tuple[float, int]:
+        """In score, and then in words."""
+        scores = [each.score for each in self.answers if not math.isnan(each.score)] or [0.0]
+        words = [set(each.text.split()) for each in self.answers]
+        return max(scores) - min(scores), len(set.union(*words) - set.intersection(*words))
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has none."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_nan, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def cell(figures: Figures, key: str) -> str:
+    if figures.get(key) is None:
+        return "-"
+    text = format(figures[key], FORMATS.get(key, ".0%"))
+    if interval := figures.get(f"{key}_interval"):
+        text += " ({:.0%} to {:.0%})".format(*interval)
+    return text
+
+
+def tables(results: list[Figures]) -> list[Table]:
+    keys = [key for key in HEADINGS if any(figures.get(key) is not None for figures in results)]
+    main = [["model", *(HEADINGS[key] for key in keys)]]
+    best = [["model", "n", "best of n", "pass@n", "KL at most"]]
+    for figures in results:
+        main.append([figures["name"], *(cell(figures, key) for key in keys)])
+        for each in figures.get("best_of", []):
+            best.append([figures["name"], str(each["n"]), *(cell(each, key) for key in ("score", "pass", "kl"))])
+    return [table for table in (main, best) if len(table) > 1]
+
+
+def verdicts(results: list[Figures], baseline: Figures) -> list[str]:
+    lines = []
+    for figures in results:
+        if figures is not baseline and figures.get("win_rate") is not None:
+            lines.append(verdict_on_answers(figures, baseline["name"]))
+        ties_with_itself = figures is baseline and figures.get("accuracy") == 0.5
+        if figures.get("accuracy") is not None and not ties_with_itself:
+            lines.append(verdict_on_pairs(figures))
+    return lines
+
+
+def side_by_side(prompts: list[Prompt], judged: list[Judged]) -> list[SideBySide]:
+    """The largest differences first."""
+    rows = []
+    for row, prompt in enumerate(prompts):
+        text = prompt.text
+        if not isinstance(text, str):
+            text = "\n".join(f"{message['role']}: {message['content']}" for message in text)
+        shown = [
+            Shown(figures["name"], answers.texts[row][0], answers.score[row, 0].item())
+            for figures, answers, _ in judged
+            if answers
+        ]
+        rows.append(SideBySide(text, shown))
+    return sorted(rows, key=SideBySide.difference, reverse=True)
+
+
+def aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def escaped(text: str) -> str:
+    return html.escape(console.escape(text))
+
+
+def html_table(table: Table) -> str:
+    header, *body = table
+    rows = ["".join(f"<th>{escaped(text)}</th>" for text in header)]
+    rows += ["".join(f"<td>{escaped(text)}</td>" for text in row) for row in body]
+    return f"<div class=wide><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
+
+
+def html_answers(row: SideBySide) -> str:
+    columns = []
+    for name, text, score in row.answers:
+        caption = escaped(name) if math.isnan(score) else f"{escaped(name)} · score {score:.3g}"
+        columns.append(f"<div><small>{caption}</small><p>{escaped(text)}</p></div>")
+    return f"<section><p>{escaped(row.prompt)}</p><div>{''.join(columns)}</div></section>"
+
+
+def legend_label(name: str) -> str:
+    """matplotlib would read $ as maths, and skip a label that starts with an underscore."""
+    return " " + ascii(name[-40:])[1:-1].replace("$", r"\$")
+
+
+def has_place(figures: Figures) -> bool:
+    return figures.get("score") is not None and figures.get("kl") is not None
+
+
+def plot_score_against_kl(axes: "Axes", judged: list[Judged]) -> None:
+    axes.set(title="score against KL", xlabel="nats from the first model")
+    placed = {f"C{index}": each.figures for index, each in enumerate(judged) if has_place(each.figures)}
+    for colour, figures in placed.items():
+        axes.plot(figures["kl"], figures["score"], "o", color=colour, label=legend_label(figures["name"]))
+    colour, first = next(iter(placed.items()))
+    if curve := [(each["kl"], each["score"]) for each in first.get("best_of", []) if has_place(each)]:
+        axes.plot(*zip(*curve, strict=True), ".:", color=colour, label="its best of n")
+
+
+def plot_training(axes: "Axes", metric: str, judged: list[Judged]) -> None:
+    axes.set(title=f"{metric} in training (dashed: held out)", xlabel="step")
+    for index, (figures, _, lines) in enumerate(judged):
+        label: str | None = legend_label(figures["name"])
+        for key in sorted({key for line in lines for key in line}, key=len):
+            if key == metric or (key.startswith("eval/") and key.endswith(f"/{metric}")):
+                points = {line["step"]: line[key] for line in lines if line.get(key) is not None}
+                axes.plot(
+                    [*points], [*points.values()], "-" if key == metric else "o--", color=f"C{index}", label=label
+                )
+                label = None
+
+
+def html_plots(judged: list[Judged]) -> str:
+    """Score against KL, and the runs' curves over each other. A model has one colour in all."""
+    from matplotlib.figure import Figure
+
+    has_scores = any(has_place(each.figures) for each in judged)
+    logged = {key.rpartition("/")[2] for each in judged for line in each.metrics for key in line}
+    metrics = [name for name in ("score", "kl", "loss", "accuracy") if name in logged]
+    if not (count := has_scores + len(metrics)):
+        return ""
+    columns = min(count, 3)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(4.4 * columns, 3.2 * rows), layout="constrained")
+    panels = (figure.add_subplot(rows, columns, number + 1) for number in range(count))
+    if has_scores:
+        plot_score_against_kl(next(panels), judged)
+    for metric in metrics:
+        plot_training(next(panels), metric, judged)
+    for axes in figure.axes:
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize=8)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=90)
+    source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return f'<p><img alt="Score against KL, and the training curves" src="{source}"></p>'
+
+
+def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide]) -> str:
+    """One file, with no script and nothing to fetch. Every text in it is escaped."""
+    parts = [PAGE_HEAD]
+    parts += [f"<p><strong>{escaped(sentence)}</strong></p>" for sentence in sentences]
+    parts += map(html_table, tables([each.figures for each in judged]))
+    parts.append(
+        "<small>Rates are against the first model, with 95% intervals over prompts. A tie counts half.</small>"
+    )
+    parts.append(html_plots(judged))
+    if len(rows) > MOST_PROMPTS_SHOWN:
+        parts.append(f"<h2>Answers</h2><small>The {MOST_PROMPTS_SHOWN} of {len(rows):,} that differ most.</small>")
+    elif rows:
+        parts.append("<h2>Answers</h2><small>Largest differences first.</small>")
+    parts += map(html_answers, rows[:MOST_PROMPTS_SHOWN])
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def report(judged: list[Judged], prompts: list[Prompt], folder: runtime.ReportFolder, config: Config) -> None:
+    results = [each.figures for each in judged]
+    answered = [each for each in judged if each.answers]
+    sentences = verdicts(results, baseline=(answered or judged)[0].figures)
+    rows = side_by_side(prompts, judged)
+    for row in rows[:3]:
+        console.say(f"\n{row.prompt[-200:]!r}")
+        for name, text, _ in row.answers:
+            console.say(f"  {name}: {text[:240]!r}")
+    console.say("\n" + "\n\n".join([*map(aligned, tables(results)), "\n".join(sentences)]))
+
+    files = {"report.html": page(judged, sentences, rows)}
+    if config.best_of > 1 and answered and answered[-1].answers:
+        files |= training_data(prompts, answered[-1].answers, config)
+    folder.write(
+        {"models": results, "verdicts": sentences, "prompts": len(prompts), "flags": console.flags(config)}, files
+    )
 
 
 def main(config: Config) -> None:
+    # 1. Find the models.
+    if not config.model:
+        raise console.UserError("Name the models: --model BASELINE [OTHER ...]")
     workers = parallel.Workers(config.compute)
-    report = runtime.Report(config.output_dir, config.model, config.source, workers)
-    flags = [
-        models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in report.paths
-    ]
+    inputs = config.source.datasets + config.source.eval_dataset
+    folder = runtime.ReportFolder(config.output_dir, "compare", FILES, inputs, workers)
+    paths = list(map(runtime.model_in, config.model))
+    flags = [models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in paths]
     tokenizers = list(map(models.load_tokenizer, flags))
     policies = [index for index, each in enumerate(flags) if not models.is_scorer(each)]
 
-    runs = runtime.past_runs(report.paths)
-    only_picks_answers = len(flags) == 1 and config.best_of > 1  # to train on, so any prompt will do
+    # 2. Find the rows.
+    runs = runtime.past_runs(paths)
+    only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
     guarded = [] if config.trained_rows or only_picks_answers else runs
     source = data.held_out_by(guarded, config.source)
     has_pairs = data.holds_pairs(source)
-    if not has_pairs and (len(policies) < len(flags) or not config.max_new_tokens):
+    if not has_pairs and (len(policies) < len(paths) or not config.max_new_tokens):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
-
     prompts: list[Prompt] = []
-    rewards = None
+    pairs = rewards = None
     if policies:
         tokenizer = tokenizers[policies[0]]
+        # This also lends a chat template to a tokenizer that needs one.
         formatted = data.formatted_for([tokenizers[index] for index in policies], runs, source)
         if config.max_new_tokens:
-            prompts = data.prompts_to_judge(formatted, tokenizer, config.max_new_tokens, guarded)
-        pairs = data.pairs_to_judge(formatted, tokenizer, runs=guarded) if has_pairs else None
+            prompts = data.prompts_to_judge(formatted, tokenizer, guarded, config.max_new_tokens)
+        if has_pairs:
+            pairs = data.pairs_to_judge(formatted, tokenizer, guarded)
         if config.has_reward:
             rewards = scoring.Rewards(config.rewards, flags[0], tokenizer, workers)
 
-    for index, (own, tokenizer) in enumerate(zip(flags, tokenizers, strict=True)):
-        console.say(f"--- {config.model[index]}")
-        if index not in policies:
+    # 3. Judge each model. Only the baseline and the reward model stay in memory beside it.
+    judged = []
+    baseline = first_answers = first_leads = None
+    for index, (name, own, tokenizer) in enumerate(zip(config.model, flags, tokenizers, strict=True)):
+        console.say(f"--- {name}")
+        figures: Figures = {"name": name}
+        answers = None
+        if index in policies:
+            policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
+            baseline = baseline or policy
+            if prompts:
+                answers = answer(policy, baseline, prompts, rewards, config, workers)
+                first_answers = first_answers or answers
+                figures |= judge_answers(answers, first_answers, config)
+            if pairs and models.reads_ids_of(policy, baseline):
+                leads = lead(policy, pairs, workers)
+                if first_leads is None:
+                    first_leads = leads
+                figures |= judge_pairs(leads - first_leads, pairs)
+            del policy
+        else:
             scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers))
             formatted = data.formatted_for([scorer.tokenizer], runs, source)
-            own_pairs = data.pairs_to_judge(formatted, scorer.tokenizer, for_scorer=True, runs=guarded)
-            report.add(judge_pairs(lead(scorer, own_pairs, workers), own_pairs))
+            own_pairs = data.pairs_to_judge(formatted, scorer.tokenizer, guarded, for_scorer=True)
+            figures |= judge_pairs(lead(scorer, own_pairs, workers), own_pairs)
             del scorer
-        else:
-            policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
-            if index == policies[0]:
-                baseline = policy
-            ours = answer(policy, baseline, prompts, rewards, config, workers) if prompts else {}
-            leads = lead(policy, pairs, workers) if pairs and models.reads_ids_of(policy, baseline) else None
-            if index == policies[0]:
-                first_answers, first_leads = ours, leads
-            result = judge_answers(ours, first_answers, config) if ours else {}
-            if pairs and leads is not None and first_leads is not None:
-                result |= judge_pairs(leads - first_leads, pairs)
-            report.add(result, ours)
-            del policy
-        gc.collect()  # only the baseline and the reward model stay in memory
-    report.write(prompts, console.flags(config))
+        gc.collect()
+        judged.append(Judged(without_nan(figures), answers, runtime.metrics_of(own.model)))
+
+    # 4. Report.
+    if workers.is_main:
+        report(judged, prompts, folder, config)
+    workers.accelerator.wait_for_everyone()
 
 
 if __name__ == "__main__":

@@ -19,29 +19,30 @@ import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
 from common import Tokens
-from console import AUTO, Count, Fraction, NonNegative, Positive, Whole
+from plainrlhf import console, data, models, parallel, runtime
+from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Whole
 
 
 @dataclass
 class Config:
     """The hyperparameters."""
 
-    teacher: str = ""
-    """A Hub id or a folder, with the student's vocabulary."""
-    jsd_beta: Fraction = 1.0
-    """1 is the reverse KL, which seeks the teacher's modes; 0 the forward KL, which covers them; between, a mixture."""
+    # Sampling
     answers: Literal["student", "data"] = "student"
     """Whose tokens the two are compared on: the student's samples, or the answers in the data."""
     max_new_tokens: Count = 512
     """The student's longest answer."""
     temperature: Positive = 1.0
     """Of sampling, and of both distributions."""
+
+    # The loss
+    teacher: str = ""
+    """A Hub id or a folder, with the student's vocabulary."""
+    jsd_beta: Fraction = 1.0
+    """1 is the reverse KL, which seeks the teacher's modes; 0 the forward KL, which covers them; between, a mixture."""
+
+    # The optimizer
     batch_size: Count = 8
     """Answers a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -61,6 +62,8 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data, the samples and any new weights."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -75,9 +78,12 @@ class Config:
 def divergence(logits: Tensor, teacher_logits: Tensor, beta: float, vocabulary: int) -> Tensor:
     """The generalized Jensen-Shannon divergence, with the KLs that it tends to at its ends: (M, V) each to (M,)."""
     size = min(vocabulary, logits.shape[1], teacher_logits.shape[1])  # what lies beyond is an embedding's padding
-    student, teacher = logits[:, :size].log_softmax(-1), teacher_logits[:, :size].log_softmax(-1)
-    if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
+    student = logits[:, :size].log_softmax(-1)
+    teacher = teacher_logits[:, :size].log_softmax(-1)
+    if beta == 1:
+        return kl(student, teacher)
+    if beta == 0:
+        return kl(teacher, student)
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
@@ -86,8 +92,7 @@ def kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
     return (logprobs.exp() * (logprobs - other_logprobs)).sum(-1)
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -100,8 +105,7 @@ def answer(student: models.Policy, rows: list[Any], config: Config, workers: par
     if config.answers == "data":
         return rows
     queries = [prompt.ids for prompt in rows]
-    responses = models.sample(student, workers, queries, config.max_new_tokens, config.temperature)
-    return list(map(Tokens.join, queries, responses))
+    return models.sample_episodes(student, workers, queries, config.max_new_tokens, config.temperature)
 
 
 def forward(student: models.Policy, teacher: models.Policy, sequences: list[Tokens], config: Config) -> Tensor:
@@ -141,6 +145,7 @@ def main(config: Config) -> None:
     else:
         train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("distill", config, config.run, config.weights, batches, evals, workers)
 
     teacher = workers.prepare(models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher"))
@@ -149,6 +154,7 @@ def main(config: Config) -> None:
     weights = student.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, student)
 
     def evaluate_all() -> None:
@@ -167,7 +173,10 @@ def main(config: Config) -> None:
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
+            # 1. Sample.
             sequences = answer(student, rows, config, workers)
+
+            # 2. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
             tokens = sum(sum(sequence.scored) for sequence in sequences)
             split = workers.split(sequences)
@@ -176,10 +185,13 @@ def main(config: Config) -> None:
                 split.backward(loss.sum())
                 split.keep(loss=loss)
             routers = models.balance_routers(student, workers, common.collate(sequences))  # an MoE's extra gradient
+
+            # 3. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
+            # 4. Log, evaluate and save.
             run.log({"loss": split.gather()["loss"].sum(), "grad_norm": grad_norm} | describe(sequences, tokenizer))
             run.log(routers | runtime.learning_rates(optimizer))
             run.check_gradient(grad_norm)

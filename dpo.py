@@ -13,20 +13,16 @@ Shapes: B pairs, T tokens in the longest answer.
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
 from common import Pair
-from console import AUTO, Count, Fraction, NonNegative, Positive, Whole
+from plainrlhf import console, data, models, parallel, runtime
+from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Whole
 
 REFERENCE_FREE = {"simpo"}  # losses that take the reference's log-probs as 0, so none are computed
 DRIFT_LIMIT = 0.2  # nats a token that the chosen answers may lose before we warn
@@ -37,16 +33,23 @@ DRIFT_STEPS = 5  # averaged over, since one batch is noisy
 class Config:
     """The hyperparameters."""
 
-    loss: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid"
-    """sigmoid is DPO itself. simpo needs no reference, and a --beta near 2."""
+    # The loss
     beta: Positive = 0.1
     """Higher keeps the policy closer to the reference."""
+    nll_weight: NonNegative | None = None
+    """The weight of the chosen answers' mean token loss, which keeps them likely: 0 on chats, 1 on plain text."""
+    ref_model: str | None = None
+    """Another reference than the model that training starts from."""
+
+    # Its variants
+    loss: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid"
+    """sigmoid is DPO itself. simpo needs no reference, and a --beta near 2."""
     label_smoothing: Fraction = 0.0
     """The share of labels assumed to be wrong, below 0.5. For sigmoid and simpo."""
     simpo_gamma: NonNegative = 0.5
     """The margin that simpo asks for."""
-    nll_weight: NonNegative | None = None
-    """The weight of the chosen answers' mean token loss, which keeps them likely: 0 on chats, 1 on plain text."""
+
+    # The optimizer
     batch_size: Count = 8
     """Pairs a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -66,12 +69,12 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data and any new weights."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
-    ref_model: str | None = None
-    """Another reference than the model that training starts from."""
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
@@ -83,6 +86,14 @@ class Config:
             raise console.UserError(f"--loss {self.loss} has no reference. Drop --ref-model.")
 
 
+class PairLoss(NamedTuple):
+    """All are (B,)."""
+
+    loss: Tensor
+    chosen_reward: Tensor  # the implicit one, beta * log pi / ref
+    rejected_reward: Tensor
+
+
 def preference_loss(
     chosen: Tensor,
     rejected: Tensor,
@@ -91,25 +102,32 @@ def preference_loss(
     chosen_length: Tensor,
     rejected_length: Tensor,
     config: Config,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each pair's loss and its two implicit rewards, from the answers' summed log-probs. All are (B,)."""
-    chosen_ratio, rejected_ratio = chosen - ref_chosen, rejected - ref_rejected
+) -> PairLoss:
+    """From the answers' summed log-probs, and their lengths: (B,) each."""
+    chosen_ratio = chosen - ref_chosen
+    rejected_ratio = rejected - ref_rejected
     if config.loss in ("ipo", "simpo"):  # these compare log-probs per token
-        chosen_ratio, rejected_ratio = chosen_ratio / chosen_length, rejected_ratio / rejected_length
+        chosen_ratio = chosen_ratio / chosen_length
+        rejected_ratio = rejected_ratio / rejected_length
     lead = chosen_ratio - rejected_ratio
 
-    if config.loss == "ipo":  # Azar et al. 2023, eq. 17
+    if config.loss == "sigmoid":  # DPO's eq. 7
+        loss = sigmoid_loss(config.beta * lead, config.label_smoothing)
+    elif config.loss == "simpo":  # Meng et al. 2024, eq. 6: the same with a margin, and with no reference
+        loss = sigmoid_loss(config.beta * lead - config.simpo_gamma, config.label_smoothing)
+    elif config.loss == "ipo":  # Azar et al. 2023, eq. 17
         loss = (lead - 1 / (2 * config.beta)) ** 2
     elif config.loss == "hinge":  # Liu et al. 2023, eq. 10
         loss = F.relu(1 - config.beta * lead)
-    else:  # DPO's eq. 7. With a margin and no reference, it is eq. 6 of SimPO (Meng et al. 2024)
-        logits = config.beta * lead - (config.simpo_gamma if config.loss == "simpo" else 0)
-        loss = -(1 - config.label_smoothing) * F.logsigmoid(logits) - config.label_smoothing * F.logsigmoid(-logits)
-    return loss, config.beta * chosen_ratio, config.beta * rejected_ratio
+    return PairLoss(loss, config.beta * chosen_ratio, config.beta * rejected_ratio)
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def sigmoid_loss(logits: Tensor, label_smoothing: float) -> Tensor:
+    """-log sigmoid(logits), if no label is assumed to be wrong."""
+    return -(1 - label_smoothing) * F.logsigmoid(logits) - label_smoothing * F.logsigmoid(-logits)
+
+
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -117,10 +135,17 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
     return peak * decay[config.lr_schedule]
 
 
-def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed log-probs of the chosen and of the rejected answers, and `_text_loss` for the log: (B,) each."""
+class Logprobs(NamedTuple):
+    """Summed over each answer: (B,)."""
+
+    chosen: Tensor
+    rejected: Tensor
+    text_loss: Tensor  # of the chosen answers, for the log
+
+
+def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> Logprobs:
     chosen, rejected = policy(common.collate_pairs(pairs)).chunk(2)  # (B, T) each, 0 on padding
-    return chosen.sum(1), rejected.sum(1), _text_loss(chosen, pairs)
+    return Logprobs(chosen.sum(1), rejected.sum(1), _text_loss(chosen, pairs))
 
 
 def add_to_reference(
@@ -139,14 +164,17 @@ def forward(
     chosen, rejected, text_loss = answer_logprobs(policy, pairs)
     stored = [[0.0, 0.0, math.nan] if config.loss in REFERENCE_FREE else reference[pair.key] for pair in pairs]
     ref_chosen, ref_rejected, ref_text_loss = torch.tensor(stored).unbind(1)
-    chosen_length, rejected_length = torch.tensor([[sum(p.chosen.scored), sum(p.rejected.scored)] for p in pairs]).T
+    chosen_length = torch.tensor([sum(pair.chosen.scored) for pair in pairs])
+    rejected_length = torch.tensor([sum(pair.rejected.scored) for pair in pairs])
 
     loss, chosen_reward, rejected_reward = preference_loss(
         chosen, rejected, ref_chosen, ref_rejected, chosen_length, rejected_length, config
     )
     nll = -chosen / mean_length  # its mean over the pairs is the mean over their tokens
+    if config.nll_weight:
+        loss = loss + config.nll_weight * nll
     return {
-        "loss": loss + config.nll_weight * nll if config.nll_weight else loss,
+        "loss": loss,
         "accuracy": ((chosen_reward - rejected_reward).round(decimals=4).sign() + 1) / 2,  # a near tie counts half
         "margin": chosen_reward - rejected_reward,
         "chosen_reward": chosen_reward,
@@ -196,6 +224,7 @@ def main(config: Config) -> None:
         config = replace(config, nll_weight=0.0 if train.has_dialogues else 1.0)
         console.say(f"--nll-weight is {config.nll_weight:g}, its default with this data.")
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
@@ -215,6 +244,7 @@ def main(config: Config) -> None:
         for pairs in run.look_ahead("reference"):
             add_to_reference(reference, source, pairs, workers)
         del source
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy)
     drifts: list[float] = []
 
@@ -234,6 +264,7 @@ def main(config: Config) -> None:
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
+            # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
             mean_length = mean_chosen_length(pairs)
             split = workers.split(pairs)
@@ -242,13 +273,16 @@ def main(config: Config) -> None:
                 split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
                 split.keep(**results)
             routers = models.balance_routers(policy, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
-            run.log(routers)
+
+            # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
+            # 3. Log, evaluate and save.
             results = split.gather()
-            run.log(results | {"grad_norm": grad_norm} | runtime.learning_rates(optimizer))
+            run.log(results | {"grad_norm": grad_norm})
+            run.log(routers | runtime.learning_rates(optimizer))
             run.check_gradient(grad_norm)
             drifts.append(results["chosen_drift"].mean().item())
             _warn_of_drift(drifts, run)

@@ -14,21 +14,17 @@ Shapes: B episodes, G of them in a group, T tokens in the longest response.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
-import scoring
 from common import Batch, Prompt, Tokens
-from console import AUTO, Count, NonNegative, Positive, Share, Whole
-from data import Tokenizer
+from plainrlhf import console, data, models, parallel, runtime, scoring
+from plainrlhf.console import AUTO, Count, NonNegative, Positive, Share, Whole
+from plainrlhf.data import Tokenizer
+from plainrlhf.scoring import Ids
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
 _CUT_OFF = "Most responses are cut off before they end. If the reward needs a whole answer, raise --max-new-tokens."
@@ -38,24 +34,33 @@ _CUT_OFF = "Most responses are cut off before they end. If the reward needs a wh
 class Config:
     """The hyperparameters."""
 
+    # Sampling
+    group_size: Count = 8
+    """Responses to each prompt."""
     max_new_tokens: Count = 512
     """The longest response."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
-    missing_eos_penalty: NonNegative = 0.0
-    """Taken off the score of a response that never ended."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
+
+    # The reward
     kl_coef: NonNegative = AUTO
     """What a nat of KL from the starting policy costs: 0.1 with a reward model, else 0, which loads no reference."""
     kl_estimator: Literal["k1", "k3", "k2"] = "k1"
     """k1 takes each response's log-ratio off its score. k3, the paper's, and k2 are terms of each token's loss."""
-    group_size: Count = 8
-    """Responses to each prompt."""
+    missing_eos_penalty: NonNegative = 0.0
+    """Taken off the score of a response that never ended."""
+    drop_cut_off: bool = False
+    """Leave responses that never ended out of the baseline and the loss."""
+
+    # Advantages
     baseline: Literal["mean", "leave-one-out"] = "mean"
     """What a score is compared with: its group's mean, or the mean of the others in its group."""
     advantage_scale: Literal["batch", "std", "none"] = "batch"
     """Divide advantages by the standard deviation of the batch's rewards, or of their group's, or by nothing."""
-    loss_mean: Literal["token", "sequence", "constant"] = "token"
-    """Weigh all tokens alike, or all responses alike, or divide by --max-new-tokens whatever the lengths."""
+
+    # The loss
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
     num_minibatches: Count = 1
@@ -64,6 +69,14 @@ class Config:
     """How far a token's probability ratio may move from 1 and still gain."""
     clip_range_high: Positive | None = None
     """A wider range upwards, which lets unlikely tokens grow."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Clip each token's ratio, or their geometric mean (GSPO), which wants a --clip-range near 3e-4."""
+    loss_mean: Literal["token", "sequence", "constant"] = "token"
+    """Weigh all tokens alike, or all responses alike, or divide by --max-new-tokens whatever the lengths."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of a bonus for each token's exact entropy."""
+
+    # The optimizer
     batch_size: Count = 32
     """Episodes a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -83,19 +96,13 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data, the samples and any new weights."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
-    top_p: Share = 1.0
-    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
-    ratio: Literal["token", "sequence"] = "token"
-    """Clip each token's ratio, or their geometric mean (GSPO), which wants a --clip-range near 3e-4."""
-    drop_cut_off: bool = False
-    """Leave responses that never ended out of the baseline and the loss."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of a bonus for each token's exact entropy."""
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
@@ -110,15 +117,25 @@ def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
     return scores - kl_coef * log_ratios.sum(1)
 
 
+def deviation(rewards: Tensor) -> Tensor:
+    """The standard deviation of those that are known."""
+    known = rewards[rewards.isfinite()]
+    return known.std() if len(known) > 1 else known.new_zeros(())
+
+
 def group_advantages(rewards: Tensor, config: Config) -> Tensor:
-    """How much each reward beats its group: (B,). A NaN, where no reward applied, is left out and gets 0."""
+    """How much each reward beats its group: (B,). A NaN, for an episode that is left out, gets 0."""
     groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
-    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
-    std = (advantages.square().sum(1, keepdim=True) / others).sqrt()
+    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    if config.advantage_scale == "batch":
+        scale = deviation(groups) + 1e-4
+    elif config.advantage_scale == "std":  # the paper's
+        scale = (advantages.square().sum(1, keepdim=True) / others).sqrt() + 1e-4
+    else:
+        scale = torch.ones(())
     if config.baseline == "leave-one-out":
-        advantages = advantages * (others + 1) / others  # equal to the score less the mean of the others
-    scale: Any = {"std": std + 1e-4, "batch": _deviation(groups) + 1e-4, "none": 1}[config.advantage_scale]
+        advantages = advantages * (others + 1) / others  # equal to the reward less the mean of the others
     return (advantages / scale).flatten().float()
 
 
@@ -127,13 +144,8 @@ def equal_groups(scores: Tensor, config: Config) -> float:
     return (group_advantages(scores, config).view(-1, config.group_size) == 0).all(1).float().mean().item()
 
 
-def _deviation(scores: Tensor) -> float:
-    known = scores[scores.isfinite()]
-    return known.std().item() if len(known) > 1 else 0.0
-
-
 def policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config, mask: Any = None
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Config, mask: Tensor
 ) -> dict[str, Tensor]:
     """The clipped objective (PPO's eq. 7) and how far the policy has moved, token by token: (B, T)."""
     log_ratio = (logprobs - old_logprobs).clamp(-20, 20)  # exp must not overflow, even where a mask will hide it
@@ -149,10 +161,21 @@ def policy_loss(
     }
 
 
-def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, estimator: str = "k3") -> Tensor:
-    """k3 (eq. 4) or k2: (B, T). Its gradient leaves out that a token also changes the KL of the tokens after it."""
+def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
+    """Each token's weight in its minibatch's loss, however that is split: (B, T)."""
+    if config.loss_mean == "token":
+        return mask / mask[minibatch].sum()
+    if config.loss_mean == "sequence":  # the paper's
+        return mask / mask.sum(1, keepdim=True) / len(minibatch)
+    return mask / (len(minibatch) * config.max_new_tokens)  # Dr. GRPO's
+
+
+def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
+    """The KL as a term of the loss: (B, T). Its gradient leaves out that a token changes the KL of those after it."""
     log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
-    return log_ratio.exp() - 1 - log_ratio if estimator == "k3" else log_ratio.square() / 2
+    if estimator == "k3":  # the paper's eq. 4
+        return log_ratio.exp() - 1 - log_ratio
+    return log_ratio.square() / 2
 
 
 def _entropy(logits: Tensor) -> Tensor:
@@ -161,15 +184,7 @@ def _entropy(logits: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs).sum(-1)
 
 
-def token_weights(mask: Tensor, minibatch: list[int], config: Config) -> Tensor:
-    """Each token's weight in its minibatch's loss, however that is split: (B, T)."""
-    if config.loss_mean == "sequence":
-        return mask / mask.sum(1, keepdim=True) / len(minibatch)
-    return mask / (mask[minibatch].sum() if config.loss_mean == "token" else len(minibatch) * config.max_new_tokens)
-
-
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -201,7 +216,8 @@ class Experience:
 
 
 def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
-    tokenizer, workers = tokenizer or models.load_tokenizer(config.weights), workers or parallel.Workers(config.compute)
+    tokenizer = tokenizer or models.load_tokenizer(config.weights)
+    workers = workers or parallel.Workers(config.compute)
     torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)
     reference = workers.prepare(models.frozen_copy(policy)) if config.kl_coef else None
@@ -217,32 +233,47 @@ def measure(model: models.Policy, batch: Batch, config: Config, workers: paralle
     return workers.map(lambda rows: model(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes)
 
 
+def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
+    """Each prompt with a response."""
+    queries = [prompt.ids for prompt in prompts]
+    return models.sample_episodes(
+        learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p
+    )
+
+
+class Scored(NamedTuple):
+    scores: Tensor  # (B,), NaN where an episode is left out
+    metrics: dict[str, Tensor]
+
+
 def score(
     rewards: scoring.Rewards,
     prompts: list[Prompt],
     responses: list[list[int]],
     config: Config,
-    run: runtime.TrainingRun,
-) -> Tensor:
-    """Each response's score, which is also logged: (B,), NaN where no reward applies or it is left out."""
-    scores, each_reward = rewards(prompts, responses, run.progress)
+    progress: dict[str, float | None],
+) -> Scored:
+    scores, each_reward = rewards(prompts, responses, progress)
     ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
-    run.log({"score_std": _deviation(scores)})
-    if ended.float().mean() < 0.5:
-        run.warn_once(_CUT_OFF)
-    return scores.where(ended, math.nan) if config.drop_cut_off else scores
+    lengths = torch.tensor([len(response) for response in responses])
+    metrics = {"score": scores, "ended": ended, "length": lengths, **each_reward, "score_std": deviation(scores)}
+    if config.drop_cut_off:
+        scores = scores.where(ended, math.nan)
+    return Scored(scores, metrics)
 
 
 def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
-    policy, reference, workers = learner.policy, learner.reference, learner.workers
+    policy = learner.policy
+    reference = learner.reference
+    workers = learner.workers
     is_scored = scores.isfinite()
     ref_logprobs = measure(reference, batch, config, workers) if reference else None
     tail_kl = models.tail_kl(policy, reference, workers, batch, config.temperature, config.top_p)
 
-    rewards, logprobs = scores, None
+    rewards = scores
+    logprobs = None
     if ref_logprobs is not None and config.kl_estimator == "k1":
         logprobs = measure(policy, batch, config, workers)
         rewards = kl_rewards(scores, logprobs - ref_logprobs + tail_kl, config.kl_coef)
@@ -253,8 +284,11 @@ def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: 
 
 def optimize(learner: Learner, experience: Experience, config: Config) -> dict[str, float]:
     """Take clipped steps on the episodes that have a score. Gives their mean metrics."""
-    workers, optimizer = learner.workers, learner.optimizer
-    batch, is_scored, ref_logprobs = experience.batch, experience.is_scored, experience.ref_logprobs
+    workers = learner.workers
+    optimizer = learner.optimizer
+    batch = experience.batch
+    is_scored = experience.is_scored
+    ref_logprobs = experience.ref_logprobs
     mask = batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
@@ -297,16 +331,9 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     }
 
 
-def rollout(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
-) -> tuple[list[list[int]], Tensor]:
-    """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
-    queries, policy = [prompt.ids for prompt in prompts], learner.policy
-    responses = models.sample(policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p)
-    return responses, score(rewards, prompts, responses, config, run)
-
-
-def update(learner: Learner, queries: Any, responses: Any, scores: Any, config: Config) -> dict[str, float]:
+def update(
+    learner: Learner, queries: list[Ids], responses: list[Ids], scores: Tensor | list[float], config: Config
+) -> dict[str, float]:
     """Stages 3 and 4 in one call, on episodes from anywhere: ids as lists or tensors, and a score or None each."""
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
     scores = scoring.as_scores(scores, len(responses), allow_none=True)
@@ -319,14 +346,16 @@ def update(learner: Learner, queries: Any, responses: Any, scores: Any, config: 
 def evaluate(
     learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
-    responses, scores = rollout(learner, rewards, prompts, config, run)
-    policy, reference, workers = learner.policy, learner.reference, learner.workers
-    if reference:
-        batch = common.collate([Tokens.join(prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)])
-        kl = measure(policy, batch, config, workers) - measure(reference, batch, config, workers)
-        run.log(
-            {"kl": (kl + models.tail_kl(policy, reference, workers, batch, config.temperature, config.top_p)).sum(1)}
-        )
+    episodes = sample(learner, prompts, config)
+    responses = [episode.answer for episode in episodes]
+    scores, metrics = score(rewards, prompts, responses, config, run.progress)
+    run.log(metrics)
+    if reference := learner.reference:
+        batch = common.collate(episodes)
+        policy = learner.policy
+        kl = measure(policy, batch, config, learner.workers) - measure(reference, batch, config, learner.workers)
+        kl += models.tail_kl(policy, reference, learner.workers, batch, config.temperature, config.top_p)
+        run.log({"kl": kl.sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
@@ -340,12 +369,15 @@ def main(config: Config) -> None:
     groups = config.batch_size // config.group_size
     batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
     functions = scoring.Functions(config.rewards, workers)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("grpo", config, config.run, config.weights, batches, evals, workers)
 
     rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
     learner = build(config, tokenizer, workers)
-    policy, optimizer = learner.policy, learner.optimizer
+    policy = learner.policy
+    optimizer = learner.optimizer
     peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:
@@ -366,19 +398,21 @@ def main(config: Config) -> None:
 
             # 1. Sample.
             prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
-            queries = [prompt.ids for prompt in prompts]
-            responses = models.sample(policy, workers, queries, config.max_new_tokens, config.temperature, config.top_p)
+            episodes = sample(learner, prompts, config)
+            responses = [episode.answer for episode in episodes]
 
             # 2. Score.
-            scores = score(rewards, prompts, responses, config, run)
+            scores, of_scores = score(rewards, prompts, responses, config, run.progress)
+            run.log(of_scores)
+            if of_scores["ended"].float().mean() < 0.5:
+                run.warn_once(_CUT_OFF)
             run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
             if scores.isnan().all():
-                run.skip_update("no reward applies to any response" + " that ended" * config.drop_cut_off)
+                run.skip_update("no reward applies to any response" + (" that ended" if config.drop_cut_off else ""))
             else:
                 # 3. Advantages. Every token of a response gets the response's.
-                batch = common.collate(list(map(Tokens.join, queries, responses)))
-                experience = estimate_advantages(learner, batch, scores, config)
+                experience = estimate_advantages(learner, common.collate(episodes), scores, config)
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
@@ -388,6 +422,7 @@ def main(config: Config) -> None:
                 run.log(metrics | runtime.learning_rates(optimizer))
                 run.check_gradient(metrics["grad_norm"])
 
+            # 5. Evaluate and save.
             if run.eval_due(step):
                 evaluate_all()
             run.report()

@@ -20,25 +20,24 @@ import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
 from common import Labelled, Pair, Tokens
-from console import AUTO, Count, NonNegative, Positive, Whole
+from plainrlhf import console, data, models, parallel, runtime
+from plainrlhf.console import AUTO, Count, NonNegative, Positive, Whole
 
 
 @dataclass
 class Config:
     """The hyperparameters."""
 
+    # The loss
     beta: Positive = 0.1
     """Higher keeps the policy closer to the reference."""
     desirable_weight: Positive = 1.0
     """Of a liked answer's loss."""
     undesirable_weight: Positive = 1.0
     """Of a disliked answer's loss."""
+
+    # The optimizer
     batch_size: Count = 16
     """Answers a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -58,6 +57,8 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data and any new weights."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -74,10 +75,8 @@ class Config:
 def kto_loss(log_ratios: Tensor, is_liked: Tensor, point: float, config: Config) -> Tensor:
     """A liked answer should beat the reference point, and a disliked one fall short of it: (B,)."""
     gain = config.beta * (log_ratios - point)
-    liked, disliked = (
-        config.desirable_weight * (1 - gain.sigmoid()),
-        config.undesirable_weight * (1 - (-gain).sigmoid()),
-    )
+    liked = config.desirable_weight * (1 - gain.sigmoid())
+    disliked = config.undesirable_weight * (1 - (-gain).sigmoid())
     return torch.where(is_liked, liked, disliked)
 
 
@@ -91,8 +90,7 @@ def mismatched(examples: list[Labelled], max_length: int) -> list[Tokens]:
     return [Tokens(each.ids[:max_length], each.scored[:max_length]) for each in joined]
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -149,7 +147,8 @@ def advise_on_weights(liked: int, disliked: int, config: Config) -> None:
     if not liked or not disliked:
         console.warn(f"{counts}: with one kind alone, nothing sets good answers apart. Check the labels.")
     elif not 0.99 <= config.desirable_weight * liked / (config.undesirable_weight * disliked) <= 4 / 3:
-        up, down = max(disliked / liked, 1), max(liked / disliked, 1)
+        up = max(disliked / liked, 1)
+        down = max(liked / disliked, 1)
         console.warn(f"{counts}. To balance them, use: --desirable-weight {up:.3g} --undesirable-weight {down:.3g}")
 
 
@@ -175,6 +174,7 @@ def main(config: Config) -> None:
     train, evals = data.load_labelled(config.source, tokenizer)
     advise_on_weights(*data.count_labels(train), config)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("kto", config, config.run, config.weights, batches, evals, workers)
     # Shuffled, since the two sides of a pair are neighbours, and would not be mismatched.
     shuffled = {name: [held_out[row] for row in held_out.epoch(0, 0)] for name, held_out in evals.items()}
@@ -189,6 +189,7 @@ def main(config: Config) -> None:
     reference = run.state.setdefault("reference", {})
     for examples in itertools.chain(shuffled.values(), run.look_ahead("reference")):
         add_to_reference(reference, policy, examples, train.max_length, workers)
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:
@@ -207,7 +208,10 @@ def main(config: Config) -> None:
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
+            # 1. The reference point.
             point = reference_point(policy, reference, mismatched(examples, train.max_length), workers)
+
+            # 2. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
             split = workers.split(examples)
             for micro_batch in split:
@@ -216,13 +220,15 @@ def main(config: Config) -> None:
                 split.keep(**results)
             batch = common.collate([example.tokens for example in examples])
             routers = models.balance_routers(policy, workers, batch)  # an MoE's extra gradient
+
+            # 3. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            run.log(
-                split.gather() | routers | {"kl": point, "grad_norm": grad_norm} | runtime.learning_rates(optimizer)
-            )
+            # 4. Log, evaluate and save.
+            run.log(split.gather() | {"kl": point, "grad_norm": grad_norm})
+            run.log(routers | runtime.learning_rates(optimizer))
             run.check_gradient(grad_norm)
             if run.eval_due(step):
                 evaluate_all()

@@ -13,41 +13,50 @@ Shapes: B episodes, T tokens in the longest response, H hidden size.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
-import scoring
 from common import Batch, Prompt, Tokens
-from console import AUTO, Count, Fraction, NonNegative, Positive, Share, Whole
-from data import Tokenizer
+from plainrlhf import console, data, models, parallel, runtime, scoring
+from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Share, Whole
+from plainrlhf.data import Tokenizer
+from plainrlhf.scoring import Ids
 
 
 @dataclass
 class Config:
     """The hyperparameters."""
 
+    # Sampling
     max_new_tokens: Count = 512
     """The longest response."""
     temperature: Positive = 1.0
     """Of sampling and of every log-prob."""
+    top_p: Share = 1.0
+    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
+
+    # The reward
     missing_eos_penalty: NonNegative = 0.0
     """Taken off the score of a response that never ended."""
     kl_coef: NonNegative = 0.1
     """What a nat of KL from the starting policy costs, in units of score."""
     kl_target: Positive | None = None
     """Adapt --kl-coef so as to hold the KL at this many nats a response."""
+    entropy_coef: NonNegative = 0.0
+    """What a nat of entropy earns, in units of score. Like the KL it is in the reward, so it also pays for length."""
+
+    # Advantages
     gamma: Fraction = 1.0
     """The discount from token to token."""
     gae_lambda: Fraction = 1.0
     """1 trusts the sampled rewards alone, 0 the critic alone."""
+    value_model: str | None = None
+    """A separate critic, usually the reward model. By default the critic is a head on the policy."""
+
+    # The loss
     ppo_epochs: Count = 2
     """Passes over each batch of episodes."""
     num_minibatches: Count = 2
@@ -58,8 +67,8 @@ class Config:
     """The same for a value."""
     value_coef: NonNegative = 0.1
     """The weight of the value loss."""
-    value_model: str | None = None
-    """A separate critic, usually the reward model. By default the critic is a head on the policy."""
+
+    # The optimizer
     batch_size: Count = 32
     """Episodes a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -79,15 +88,13 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data, the samples and any new weights."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
-    top_p: Share = 1.0
-    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
-    entropy_coef: NonNegative = 0.0
-    """What a nat of entropy earns, in units of score. Like the KL it is in the reward, so it also pays for length."""
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
@@ -113,7 +120,8 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda:
     for t in reversed(range(rewards.shape[1])):
         delta = rewards[:, t] + gamma * next_value - values[:, t]
         advantages[:, t] = (delta + gamma * gae_lambda * next_advantage) * mask[:, t]
-        next_value, next_advantage = values[:, t] * mask[:, t], advantages[:, t]
+        next_value = values[:, t] * mask[:, t]
+        next_advantage = advantages[:, t]
     return advantages
 
 
@@ -147,8 +155,7 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
     return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2))
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -180,7 +187,8 @@ class Experience:
 
 
 def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
-    tokenizer, workers = tokenizer or models.load_tokenizer(config.weights), workers or parallel.Workers(config.compute)
+    tokenizer = tokenizer or models.load_tokenizer(config.weights)
+    workers = workers or parallel.Workers(config.compute)
     torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)
     reference = models.frozen_copy(policy)
@@ -191,30 +199,57 @@ def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.
         critic = nn.Linear(policy.core.get_output_embeddings().weight.shape[1], 1)
         for weight in critic.parameters():
             nn.init.zeros_(weight)  # a random head would fill the first advantages with noise
-    policy, reference, critic = workers.prepare(policy), workers.prepare(reference), workers.prepare(critic)
+    policy = workers.prepare(policy)
+    reference = workers.prepare(reference)
+    critic = workers.prepare(critic)
     weights = [*policy.parameters(), *critic.parameters()]
     optimizer = torch.optim.AdamW(weights, config.learning_rate, eps=1e-5, weight_decay=config.weight_decay, fused=True)
     return Learner(policy, reference, critic, optimizer, tokenizer, workers)
 
 
-def forward(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor]:
-    """Each response token's log-prob, and the value of the state that it was drawn in: (B, T) each."""
+class Prediction(NamedTuple):
+    """For each response token: (B, T)."""
+
+    logprobs: Tensor
+    values: Tensor  # of the state that it was drawn in
+
+
+def forward(learner: Learner, batch: Batch, config: Config) -> Prediction:
     if config.value_model:
-        return learner.policy(batch, config.temperature), learner.critic(batch, per_token=True)
+        return Prediction(learner.policy(batch, config.temperature), learner.critic(batch, per_token=True))
     logprobs, states = learner.policy(batch, config.temperature, return_states=True)  # states: (B, T, H)
-    return logprobs, learner.critic(states)[..., 0].cpu()
+    return Prediction(logprobs, learner.critic(states)[..., 0].cpu())
 
 
-def measure(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probs, values and each token's KL from the reference, before any update: (B, T) each."""
+class Measured(NamedTuple):
+    """For each response token, before any update: (B, T)."""
 
-    def measure_rows(rows: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    logprobs: Tensor
+    values: Tensor
+    kl: Tensor  # log pi / ref
+
+
+def measure(learner: Learner, batch: Batch, config: Config) -> Measured:
+    def measure_rows(rows: list[int]) -> Measured:
         logprobs, values = forward(learner, batch[rows], config)
-        return logprobs, values, logprobs - learner.reference(batch[rows], config.temperature)
+        return Measured(logprobs, values, logprobs - learner.reference(batch[rows], config.temperature))
 
     logprobs, values, kl = learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
     tail = models.tail_kl(learner.policy, learner.reference, learner.workers, batch, config.temperature, config.top_p)
-    return logprobs, values, kl + tail  # the tail is 0 without --top-p
+    return Measured(logprobs, values, kl + tail)  # the tail is 0 without --top-p
+
+
+def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
+    """Each prompt with a response."""
+    queries = [prompt.ids for prompt in prompts]
+    return models.sample_episodes(
+        learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p
+    )
+
+
+class Scored(NamedTuple):
+    scores: Tensor  # (B,), NaN where an episode is left out
+    metrics: dict[str, Tensor]
 
 
 def score(
@@ -222,14 +257,13 @@ def score(
     prompts: list[Prompt],
     responses: list[list[int]],
     config: Config,
-    run: runtime.TrainingRun,
-) -> Tensor:
-    """Each response's score, which is also logged: (B,), NaN where no reward applies."""
-    scores, each_reward = rewards(prompts, responses, run.progress)
+    progress: dict[str, float | None],
+) -> Scored:
+    scores, each_reward = rewards(prompts, responses, progress)
     ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
-    run.log({"score": scores, "ended": ended, "length": [len(response) for response in responses]} | each_reward)
-    return scores
+    lengths = torch.tensor([len(response) for response in responses])
+    return Scored(scores, {"score": scores, "ended": ended, "length": lengths} | each_reward)
 
 
 def estimate_advantages(
@@ -242,7 +276,8 @@ def estimate_advantages(
     advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
     unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
-    return Experience(batch, logprobs, values, whiten(advantages, mask), returns), {
+    experience = Experience(batch, logprobs, values, whiten(advantages, mask), returns)
+    return experience, {
         "kl": kl.sum(1).mean().item(),
         "kl_coef": kl_coef,
         "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
@@ -253,7 +288,9 @@ def estimate_advantages(
 
 def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, float]:
     """Take several clipped steps on the same episodes. Gives their mean metrics."""
-    workers, optimizer, mask = learner.workers, learner.optimizer, old.batch.answer_mask
+    workers = learner.workers
+    optimizer = learner.optimizer
+    mask = old.batch.answer_mask
     history = []
     for _ in range(config.ppo_epochs):
         for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
@@ -277,34 +314,31 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
     return {name: sum(each[name] for each in history) / len(history) for name in history[0]}
 
 
-def rollout(
-    learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
-) -> tuple[list[list[int]], Tensor]:
-    """Stages 1 and 2 of `main` in one call: a response to each prompt, and its score."""
-    queries, policy = [prompt.ids for prompt in prompts], learner.policy
-    responses = models.sample(policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p)
-    return responses, score(rewards, prompts, responses, config, run)
-
-
 def update(
-    learner: Learner, queries: Any, responses: Any, scores: Any, config: Config, kl_coef: float | None = None
+    learner: Learner,
+    queries: list[Ids],
+    responses: list[Ids],
+    scores: Tensor | list[float],
+    config: Config,
+    kl_coef: float | None = None,
 ) -> dict[str, float]:
     """Stages 3 and 4 in one call, on episodes from anywhere: token ids as lists or tensors, and a score each."""
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
     kl_coef = config.kl_coef if kl_coef is None else kl_coef
-    experience, metrics = estimate_advantages(
-        learner, batch, scoring.as_scores(scores, len(responses)), kl_coef, config
-    )
+    scores = scoring.as_scores(scores, len(responses))
+    experience, metrics = estimate_advantages(learner, batch, scores, kl_coef, config)
     return optimize(learner, experience, config) | metrics
 
 
 def evaluate(
     learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
-    responses, scores = rollout(learner, rewards, prompts, config, run)
-    batch = common.collate([Tokens.join(prompt.ids, ids) for prompt, ids in zip(prompts, responses, strict=True)])
-    _, _, kl = measure(learner, batch, config)
-    run.log({"kl": kl.sum(1)})
+    episodes = sample(learner, prompts, config)
+    responses = [episode.answer for episode in episodes]
+    scores, metrics = score(rewards, prompts, responses, config, run.progress)
+    run.log(metrics)
+    batch = common.collate(episodes)
+    run.log({"kl": measure(learner, batch, config).kl.sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
@@ -315,12 +349,15 @@ def main(config: Config) -> None:
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
     functions = scoring.Functions(config.rewards, workers)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers)
 
     rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
     learner = build(config, tokenizer, workers)
-    policy, optimizer = learner.policy, learner.optimizer
+    policy = learner.policy
+    optimizer = learner.optimizer
     peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy, critic=learner.critic)
 
     def evaluate_all() -> None:
@@ -340,11 +377,12 @@ def main(config: Config) -> None:
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
             # 1. Sample.
-            queries = [prompt.ids for prompt in prompts]
-            responses = models.sample(policy, workers, queries, config.max_new_tokens, config.temperature, config.top_p)
+            episodes = sample(learner, prompts, config)
+            responses = [episode.answer for episode in episodes]
 
             # 2. Score.
-            scores = score(rewards, prompts, responses, config, run)
+            scores, of_scores = score(rewards, prompts, responses, config, run.progress)
+            run.log(of_scores)
             run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
             if scores.isnan().all():
@@ -352,7 +390,7 @@ def main(config: Config) -> None:
             else:
                 # 3. Advantages. An episode that no reward applies to teaches nothing.
                 rows = scores.isfinite().nonzero()[:, 0].tolist()
-                batch = common.collate([Tokens.join(queries[row], responses[row]) for row in rows])
+                batch = common.collate([episodes[row] for row in rows])
                 kl_coef = run.state.get("kl_coef", config.kl_coef)
                 experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
 
@@ -363,6 +401,7 @@ def main(config: Config) -> None:
                 run.log(metrics | runtime.learning_rates(optimizer))
                 run.check_gradient(metrics["grad_norm"])
 
+            # 5. Evaluate and save.
             if run.eval_due(step):
                 evaluate_all()
             run.report()

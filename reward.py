@@ -19,21 +19,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
 from common import Pair
-from console import AUTO, Count, NonNegative, Whole
+from plainrlhf import console, data, models, parallel, runtime
+from plainrlhf.console import AUTO, Count, NonNegative, Whole
 
 
 @dataclass
 class Config:
     """The hyperparameters."""
 
+    # The loss
     center_rewards_coefficient: NonNegative = 0.0
     """Adds this weight times (r_chosen + r_rejected)². The loss alone leaves the scores' offset free."""
+
+    # The optimizer
     batch_size: Count = 8
     """Pairs a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -53,6 +52,8 @@ class Config:
     seed: Whole = 0
     """Decides the order of the data and the new head."""
 
+    # The plumbing
+
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -66,7 +67,9 @@ class Config:
 
 def reward_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | None, center_coefficient: float) -> Tensor:
     """Each pair's loss. All are (B,)."""
-    lead = chosen - rejected if margin is None else chosen - rejected - margin
+    lead = chosen - rejected
+    if margin is not None:
+        lead = lead - margin
     return -F.logsigmoid(lead) + center_coefficient * (chosen + rejected) ** 2
 
 
@@ -75,8 +78,7 @@ def win_rate(lead: Tensor) -> Tensor:
     return ((lead.sign() + 1) / 2).mean()
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -119,7 +121,8 @@ def evaluate(
     # The worst-ranked pairs show what the model misses, and often a wrong label.
     decode = workers.unwrap(model).tokenizer.decode
     for index in (scores[:, 0] - scores[:, 1]).argsort()[:10].tolist():
-        pair, (chosen, rejected) = pairs[index], scores[index].tolist()
+        pair = pairs[index]
+        chosen, rejected = scores[index].tolist()
         sample = {"row": pair.row, "prompt": decode(pair.chosen.prompt)}
         sample |= {"chosen": decode(pair.chosen.answer), "rejected": decode(pair.rejected.answer)}
         run.log_samples([sample | {"chosen_score": chosen, "rejected_score": rejected}], show=0)
@@ -131,13 +134,15 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("reward", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
-    model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))
+    model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))  # which may add a pad token
     weights = model.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, model)
 
     def evaluate_all() -> None:
@@ -156,6 +161,7 @@ def main(config: Config) -> None:
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
+            # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
             split = workers.split(pairs)
             for micro_batch in split:
@@ -163,12 +169,15 @@ def main(config: Config) -> None:
                 split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
                 split.keep(**results)
             routers = models.balance_routers(model, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
-            run.log(routers)
+
+            # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            run.log(summarize(**split.gather()) | {"grad_norm": grad_norm} | runtime.learning_rates(optimizer))
+            # 3. Log, evaluate and save.
+            run.log(summarize(**split.gather()) | {"grad_norm": grad_norm})
+            run.log(routers | runtime.learning_rates(optimizer))
             run.check_gradient(grad_norm)
             if run.eval_due(step):
                 evaluate_all()

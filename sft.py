@@ -18,19 +18,16 @@ import torch
 from torch import Tensor
 
 import common
-import console
-import data
-import models
-import parallel
-import runtime
 from common import Tokens
-from console import AUTO, Count, NonNegative, Whole
+from plainrlhf import console, data, models, parallel, runtime
+from plainrlhf.console import AUTO, Count, NonNegative, Whole
 
 
 @dataclass
 class Config:
     """The hyperparameters."""
 
+    # The optimizer
     batch_size: Count = 8
     """Sequences a step, over all processes."""
     learning_rate: NonNegative = AUTO
@@ -49,6 +46,8 @@ class Config:
     """Take this many steps instead, repeating the data if need be."""
     seed: Whole = 0
     """Decides the order of the data and any new weights."""
+
+    # The plumbing
 
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
@@ -70,8 +69,7 @@ def sft_loss(logprobs: Tensor, batch_tokens: int) -> Tensor:
     return -logprobs.sum(1) / batch_tokens
 
 
-def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float | None = None) -> float:
-    peak = config.learning_rate if peak is None else peak
+def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
     progress = (steps_done - config.warmup_steps) / (total_steps - config.warmup_steps)
@@ -94,6 +92,7 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_texts(config.source, tokenizer)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("sft", config, config.run, config.weights, batches, evals, workers)
 
     torch.manual_seed(config.seed)
@@ -101,6 +100,7 @@ def main(config: Config) -> None:
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
+    # On --resume, this loads the last checkpoint into them.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:
@@ -119,6 +119,7 @@ def main(config: Config) -> None:
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
+            # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
             tokens = sum(sum(sequence.scored) for sequence in sequences)
             split = workers.split(sequences)
@@ -128,13 +129,15 @@ def main(config: Config) -> None:
                 split.backward(loss.sum())
                 split.keep(loss=loss)
             routers = models.balance_routers(policy, workers, common.collate(sequences))  # an MoE's extra gradient
-            run.log(routers)
+
+            # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
+            # 3. Log, evaluate and save.
             run.log({"loss": split.gather()["loss"].sum(), "tokens": tokens, "grad_norm": grad_norm})
-            run.log(runtime.learning_rates(optimizer))
+            run.log(routers | runtime.learning_rates(optimizer))
             run.check_gradient(grad_norm)
             if run.eval_due(step):
                 evaluate_all()

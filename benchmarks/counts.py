@@ -20,9 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import common
 import grpo
-import models
-import parallel
 from common import Batch, Tokens
+from plainrlhf import models, parallel
 
 
 class Count(TorchDispatchMode):
@@ -62,7 +61,7 @@ def waits_in_a_pass(policy: models.Policy, batch: Batch) -> int:
 def waits_in_sampling(policy: models.Policy, tokens: int) -> int:
     policy = copy.deepcopy(policy).to("meta")
     with Count(ones=tokens // 16) as count:
-        policy.generate([[5, 6, 7]] * 8, torch.rand(8, tokens), 1.0)
+        policy.generate([[5, 6, 7]] * 8, torch.rand(8, tokens), models.Sampling())
     return count.waits
 
 
@@ -83,7 +82,9 @@ def main(pairs: Path | None = None) -> None:
         rows = [json.loads(line) for line in pairs.read_text().splitlines()]
         texts = [" ".join(row.values()) for row in rows]
         flags = models.Flags(speed.random_qwen2(Path(scratch), shape | {"num_key_value_heads": 1}, texts))
-        policy = models.load_policy(flags, models.load_tokenizer(flags), parallel.Workers(parallel.Flags()))
+        workers = parallel.Workers(parallel.Flags())
+        policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
+        policy.choose_paths(workers)  # and none of `prepare`'s tuning for CPUs
         encode = policy.tokenizer.hf.encode
         for size in (1, 8, 24):
             sides = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in rows[:size]]

@@ -17,7 +17,7 @@ import tyro
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OURS = """
-import data, models
+from plainrlhf import data, models
 tokenizer = models.load_tokenizer(models.Flags(name))
 start = time.perf_counter()
 data.load_pairs(data.Flags(path), tokenizer)

@@ -14,8 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
-import console
-import runtime
+from plainrlhf import console, runtime
 
 _BATCHES = runtime.TrainingRun.batches
 

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import peak
 
-import console
+from plainrlhf import console
 
 if __name__ == "__main__":
     script = importlib.import_module(sys.argv[1])

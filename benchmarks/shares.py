@@ -21,11 +21,10 @@ import transformers
 import tyro
 
 sys.path.insert(0, str(records.ROOT))
-sys.path.insert(0, str(records.ROOT / "examples"))
 
-import answer_key
+from plainrlhf.examples import answer_key
 
-import console
+from plainrlhf import console
 
 _SEEDS = (0, 1, 2)
 
@@ -70,16 +69,21 @@ def train_with_trl(script: str, flags: list[str]) -> None:
     trainer.save_model()
 
 
-def over_seeds(measure: Callable[[Path, int], float]) -> str:
+def over_seeds(measure: Callable[[Path, int], float], seeds: tuple[int, ...] = _SEEDS) -> str:
     shares = []
-    for seed in _SEEDS:
+    for seed in seeds:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             shares.append(measure(Path(folder), seed))
     return ", ".join(f"{share:.1%}" for share in shares)
 
 
-def table(scripts: tuple[str, ...] = tuple(answer_key.FLAGS), flags: str = "", trl: bool = False) -> None:
-    """A row for each script: both tasks, on three seeds."""
+def table(
+    scripts: tuple[str, ...] = tuple(answer_key.FLAGS),
+    seeds: tuple[int, ...] = _SEEDS,
+    flags: str = "",
+    trl: bool = False,
+) -> None:
+    """A row for each script, with both tasks."""
 
     def measure(key: answer_key.Table, folder: Path, seed: int) -> float:
         words = [*answer_key.prepare(key, folder, seed), *flags.split()]
@@ -91,7 +95,7 @@ def table(scripts: tuple[str, ...] = tuple(answer_key.FLAGS), flags: str = "", t
         return answer_key.grade_policy(key, folder, used).share
 
     for script in scripts:
-        cells = [over_seeds(partial(measure, answer_key.Table(script, task))) for task in ("letters", "length")]
+        cells = [over_seeds(partial(measure, answer_key.Table(script, task)), seeds) for task in ("letters", "length")]
         print(f"| {'TRL ' * trl}{script} {flags} | {' | '.join(cells)} |", flush=True)
 
 

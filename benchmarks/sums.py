@@ -18,8 +18,7 @@ import tyro
 
 sys.path.insert(0, str(records.ROOT))
 
-import models
-import parallel
+from plainrlhf import models, parallel
 
 _CONFIG, _SAMPLES = records.ROOT / "examples" / "sums.toml", 8
 _COLUMNS = ("Right", "Well formed", "Right if well formed", "Greedy", "pass@8")
@@ -57,7 +56,7 @@ def run(seed: int | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         steps = records.train("grpo", folder, "--config", _CONFIG, "--seed", seed)
         curves = records.curves(steps, "score", "exact_entropy", "equal_groups")
-        records.add("sums", {"seed": seed, "seconds": round(steps[-1]["seconds"]), "curves": curves} | judge(folder))
+        records.add("sums", {"seed": seed, "curves": curves} | judge(folder))
 
 
 def plot() -> None:

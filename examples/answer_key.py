@@ -385,7 +385,7 @@ def main(config: Config, script_flags: list[str]) -> int:
     table = Table(algorithm, config.task)
     command = [sys.executable, str(config.script), *prepare(table, folder, config.seed), *script_flags]
     checkout = str(Path(__file__).resolve().parent.parent)  # a copy in another folder imports from there
-    search_path = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout]))
     if status := subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}).returncode:
         return status
 

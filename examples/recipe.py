@@ -18,9 +18,11 @@ from typing import Any
 import tyro
 
 _HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(_HERE.parent))
+sys.path.insert(0, str(_HERE.parent))  # the checkout
 
-import console  # noqa: E402
+from plainrlhf import SCRIPTS, console  # noqa: E402
+
+sys.path.append(str(SCRIPTS))
 
 
 @dataclass

@@ -18,7 +18,7 @@ from decimal import Decimal
 from typing import Any
 
 if not importlib.util.find_spec("math_verify"):
-    from console import UserError
+    from plainrlhf.console import UserError
 
     raise UserError(f"{__file__} needs math-verify: pip install math-verify")
 

@@ -1,7 +1,8 @@
-"""Plain Python functions as a model's tools, for agent.py. To have your own, list them as `Calculator` does.
+"""Plain Python functions as a model's tools, for agent.py. To have your own, subclass `ToolUse` as `Calculator` does.
 
     python agent.py --model Qwen/Qwen2.5-0.5B-Instruct --env examples/tools.py:Calculator --dataset problems.jsonl
 
+In a file of your own, write `from plainrlhf.examples.tools import ToolUse`.
 The model picks a function and its arguments, and none of its text is ever run as code.
 """
 
@@ -9,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import rewards
+from plainrlhf.examples import rewards
 from transformers.utils import get_json_schema
 
 

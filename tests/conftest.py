@@ -25,6 +25,6 @@ def _own_folder_on_the_cpu(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])  # for edited copies of the scripts
     if not request.node.get_closest_marker("curves"):  # drawing them takes longer than a tiny run
-        monkeypatch.setattr("runtime._sharing.draw_curves", lambda folder: None)
+        monkeypatch.setattr("plainrlhf.runtime._curves.draw", lambda folder: None)
     if not os.environ.get("PLAINRLHF_TEST_GPU"):
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

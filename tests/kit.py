@@ -18,10 +18,8 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import console
-import data
-import models
-import parallel
+from plainrlhf import console, data, models, parallel
+from plainrlhf.records import Tokens
 
 ROOT = Path(__file__).resolve().parent.parent
 EOS = "<|endoftext|>"
@@ -184,37 +182,9 @@ def configure(script, **flags):
     return console.parse(importlib.import_module(script).Config, arguments(script, **flags))
 
 
-@functools.cache
-def _parsed(config_type, words):
-    return console.parse(config_type, list(words))
-
-
-def _configure_quickly(script, flags):
-    """tyro takes a quarter of a tiny run's time, so runs that differ only in some plain values share a parse."""
-    config_type, words = importlib.import_module(script).Config, arguments(script, **flags)
-    if "--config" in words or "--model" not in words or "--learning-rate" not in words:  # they depend on each other
-        return console.parse(config_type, words)
-    plain = {}
-    for name, kind in (
-        ("model", str),
-        ("output_dir", str),
-        ("max_steps", int),
-        ("save_every", int),
-        ("lora_rank", int),
-    ):
-        if (flag := console.flag_name(name)) in words:
-            index = words.index(flag)
-            plain[name], words[index : index + 2] = kind(words[index + 1]), []
-    config = copy.deepcopy(_parsed(config_type, tuple(words)))
-    for name, value in plain.items():
-        setattr(next(part for part in (config, config.weights, config.run) if hasattr(part, name)), name, value)
-    config.__post_init__()
-    return config
-
-
 def train(script, **flags):
     """Run a script in this process, and give its metrics."""
-    config = _configure_quickly(script, flags)
+    config = configure(script, **flags)
     importlib.import_module(script).main(config)
     return read_rows(Path(config.run.output_dir, "metrics.jsonl"))
 
@@ -260,13 +230,24 @@ def python(*words, **options):
 def load_policy(folder, precision="fp32", **flags):
     flags = models.Flags(folder, **flags)
     workers = parallel.Workers(parallel.Flags(precision=precision))
-    return models.load_policy(flags, models.load_tokenizer(flags), workers)
+    policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
+    policy.choose_paths(workers)
+    return policy
 
 
 def load_pairs(rows, folder=None, for_scorer=False, **flags):
     tokenizer = models.load_tokenizer(models.Flags(folder or tiny()))
     name = rows if isinstance(rows, str) else write_rows(rows)
     return list(data.load_pairs(data.Flags(name, **flags), tokenizer, for_scorer)[0])
+
+
+def answering(monkeypatch, respond):
+    """Makes the sampler give `respond(prompt)`."""
+
+    def sample(policy, workers, prompts, *unused):
+        return [Tokens.join(prompt, respond(prompt)) for prompt in prompts]
+
+    monkeypatch.setattr(models, "sample_episodes", sample)
 
 
 def stock(folder, classifier=False, **options):

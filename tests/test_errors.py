@@ -9,9 +9,8 @@ import kit
 import pytest
 import torch
 
-import console
 import dpo
-import models
+from plainrlhf import console, models
 
 
 def launch(monkeypatch, main=dpo.main, **flags):

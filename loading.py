@@ -1,3 +1,0 @@
-"""The earlier name of models/_loading.py."""
-
-from models._loading import *  # noqa: F403

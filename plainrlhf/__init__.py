@@ -1,0 +1,21 @@
+"""All that a reader of the scripts can skip. Each folder's docstring says what a script relies on.
+
+    scoring, runtime    rewards and environments; the run folder, the order of the batches, the log and resuming
+    models              loading, LoRA, log-probs and sampling
+    data, parallel      files, layouts and tokens; processes and micro-batches
+    console, records    flags and messages; tokens, pairs and batches
+
+Each imports only from the lines below it.
+"""
+
+from pathlib import Path
+
+_HERE = Path(__file__).resolve().parent
+
+if (_HERE / "scripts").is_dir():  # installed
+    SCRIPTS = _HERE / "scripts"
+    EXAMPLES = _HERE / "examples"
+else:  # in a checkout
+    SCRIPTS = _HERE.parent
+    EXAMPLES = _HERE.parent / "examples"
+    __path__.append(str(_HERE.parent))  # so that `plainrlhf.examples` imports here too

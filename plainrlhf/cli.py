@@ -1,0 +1,84 @@
+"""The installed command: `plainrlhf dpo ...` runs `python dpo.py ...`, and `plainrlhf copy` writes files to edit."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from plainrlhf import EXAMPLES, SCRIPTS
+
+NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "compare")
+_USAGE = f"""usage: plainrlhf {{{",".join(NAMES)}}} [--help] [FLAGS]
+       plainrlhf copy SCRIPT FILE.py     write a copy of a script to edit, and common.py beside it
+       plainrlhf copy examples           write the example rewards, environments, configs and data to examples/
+       plainrlhf FILE.py [FLAGS]         run such a copy, as python does"""
+
+
+def _refuse(message: str) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(2)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Never over a file that exists, and whole or not at all."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(exist_ok=False)
+    except OSError as error:
+        _refuse(f"error: cannot write {target} ({error.strerror}). Choose another name.")
+    try:
+        target.write_bytes(source.read_bytes())
+    except OSError as error:
+        target.unlink()
+        _refuse(f"error: cannot write {target} ({error.strerror}).")
+
+
+def _copy_script(name: str, target: Path) -> None:
+    common = target.with_name("common.py")
+    if target == common:
+        _refuse("error: a script imports common.py, so it needs another name.")
+    _copy(SCRIPTS / f"{name}.py", target)
+    if not common.exists():
+        _copy(SCRIPTS / "common.py", common)
+    elif b"def collate" not in common.read_bytes():
+        print(f"warning: {target} imports common.py, and {common} is another file. Move one away.", file=sys.stderr)
+    print(f"wrote {target}. Edit it, and run it with: python {target}")
+
+
+def _copy_examples() -> None:
+    missing = [path for path in EXAMPLES.iterdir() if path.is_file() and not Path("examples", path.name).exists()]
+    for path in missing:
+        _copy(path, Path("examples", path.name))
+    print(f"wrote {len(missing)} files to examples/")
+
+
+def _run(script: Path) -> None:
+    if not script.is_file():
+        _refuse(f"error: {script}: no such file. `plainrlhf copy SCRIPT {script}` writes one.")
+    sys.path = [
+        str(script.resolve().parent),
+        *sys.path,
+        str(SCRIPTS),
+    ]  # the last has a common.py, if the first lacks it
+    sys.argv = sys.argv[1:]
+    runpy.run_path(str(script.resolve()), run_name="__main__")
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case ["-h" | "--help"]:
+            print(_USAGE)
+        case [name, *_] if name in NAMES:
+            _run(SCRIPTS / f"{name}.py")
+        case ["copy", "examples"]:
+            _copy_examples()
+        case ["copy", name, target] if name.removesuffix(".py") in NAMES and target.endswith(".py"):
+            _copy_script(name.removesuffix(".py"), Path(target))
+        case [file, *_] if file.endswith(".py"):
+            _run(Path(file))
+        case _:
+            _refuse(_USAGE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Entries in an Arrow file, which is written once and then memory-mapped."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import huggingface_hub
+import pyarrow as pa
+
+from plainrlhf import console
+from plainrlhf._checksum import checksum
+from plainrlhf.console import UserError
+from plainrlhf.data import _splitting
+from plainrlhf.data._reader import Entry, digest, question_hash
+from plainrlhf.data._report import FileReport
+
+_SCHEMA = pa.schema(
+    dict.fromkeys(["ids", "edges"], pa.list_(pa.list_(pa.int32())))
+    | dict.fromkeys(["row", "hash", "question", "earlier_question"], pa.int64())
+    | dict.fromkeys(["more", "others"], pa.string())
+)
+
+Read = Callable[[list[FileReport]], Iterator[Entry]]  # which adds a report for each file to the list
+
+
+class Cached(NamedTuple):
+    table: pa.Table
+    reports: list[FileReport]
+    tokens_digest: str
+    others_digest: str
+    same_prompt: dict[int, int]  # questions that stand for another
+
+
+def cached(key: object, read: Read) -> Cached:
+    """The file's name also covers the code that reads, so ids are never stale."""
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    path = huggingface_hub.cached_assets_path("plainrlhf") / f"{digest([key, code])}.arrow"
+    with filelock.FileLock(path.with_suffix(".lock")):  # one process tokenizes while the others wait
+        try:
+            return _open(path)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException):
+            console.say(f"{path} is damaged: tokenizing again.")
+        partial = path.with_suffix(".partial")
+        try:
+            path.with_suffix(".json").write_text(json.dumps(_write(partial, read)))
+            partial.replace(path)
+        except OSError as error:
+            raise UserError(f"cannot write {path} ({error}). Free some space, or set HF_ASSETS_CACHE.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+        return _open(path)
+
+
+def _open(path: Path) -> Cached:
+    facts = json.loads(path.with_suffix(".json").read_text())
+    if facts["checksum"] != checksum(path):
+        raise ValueError("the checksum differs")
+    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    reports = [FileReport(**report) for report in facts["reports"]]
+    return Cached(table, reports, facts["tokens"], facts["others"], dict(facts["same_prompt"]))
+
+
+def _write(path: Path, read: Read) -> dict[str, object]:
+    """Gives the facts about the file. Stored runs hold its two digests, so what goes into one must never change."""
+    reports: list[FileReport] = []
+    tokens = hashlib.sha256()
+    others = hashlib.sha256()
+    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+        entries = iter(console.progress("tokenizing", iterable=read(reports), unit=" rows"))
+        while chunk := list(itertools.islice(entries, 1000)):
+            writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
+            tokens.update(repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode())
+            others.update(repr([each["others"] for each in chunk]).encode())
+    shortest = _splitting.shortest_openings({opening for report in reports for opening in report.openings or ()})
+    return {
+        "checksum": checksum(path),
+        "tokens": tokens.hexdigest(),
+        "others": others.hexdigest(),
+        "reports": [vars(report) | {"openings": None} for report in reports],
+        "same_prompt": [(question_hash([longer]), question_hash([shorter])) for longer, shorter in shortest.items()],
+    }

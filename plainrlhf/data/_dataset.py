@@ -1,0 +1,172 @@
+"""One split as examples: memory-mapped and indexable, or tokenized on the way if it streams."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plainrlhf import console
+from plainrlhf.console import UserError
+from plainrlhf.data import _cache, _preview, _report
+from plainrlhf.data._reader import Entry, Reader, digest
+from plainrlhf.data._report import FileReport
+from plainrlhf.data._sources import Source
+from plainrlhf.records import Columns, Prompt
+
+_SHUFFLE_WINDOW = 1000
+_OPENINGS_SHOWN = 8  # each needs an environment
+
+
+class Dataset:
+    """Its examples are of the kind that its reader makes."""
+
+    opening: Callable[[Columns], Prompt] | None = None  # what a preview shows of a row that holds no tokens
+
+    def __init__(self, name: str, reader: Reader, training: bool) -> None:
+        self.name = name
+        self.streaming = reader.flags.streaming and training
+        self.tokenizer = reader.tokenizer
+        self.max_length = reader.max_length
+        self._reader = reader
+        self._source = Source(name, reader.flags, training, reader.new_layout().is_column)
+        self.split = self._source.split
+        self._reports: list[FileReport] = []
+        self._files_said = 0
+
+        self.fingerprint = reader.fingerprint(self._source.fingerprint())
+        self.columns_fingerprint: str | None = None
+        if self.streaming:
+            next(self._entries(self._reports))  # a mistake in the layout shows now, before any weights load
+        else:
+            self._use_cache()
+        self._say(is_whole=not self.streaming)
+        for left_out in self._source.left_out:
+            console.say(f"  left out {left_out}")
+
+    def _use_cache(self) -> None:
+        key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self._reader.flags.data_rules]
+        self._cached = _cache.cached(key, self._entries)
+        self._rows = np.arange(len(self._cached.table))
+        self._reports = self._cached.reports
+        self.fingerprint = self._cached.tokens_digest
+        self.columns_fingerprint = self._cached.others_digest
+
+    def _entries(self, reports: list[FileReport]) -> Iterator[Entry]:
+        reports.clear()
+        for part in self._source.parts():
+            layout = self._reader.new_layout()
+            report = FileReport(reading=part.notes, openings=None if self.streaming else set())
+            reports.append(report)
+            for where, number, raw in part.rows:
+                try:
+                    entries = self._reader.entries(layout, raw, number, report)
+                except UserError as error:
+                    raise UserError(f"{where}: {error}") from None
+                yield from entries
+            if self.streaming:
+                self._say(is_whole=True)
+        if not any(report.kept for report in reports):
+            dropped = "; ".join(line for report in reports for line in _report.listed(report.dropped))
+            raise UserError(f"{self.name}: no row is left to use. Dropped: {dropped}.")
+
+    def __len__(self) -> int:
+        if self.streaming:
+            return sum(report.examples for report in self._reports)  # so far
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        (entry,) = self._cached.table.slice(self._rows[index], 1).to_pylist()
+        return self._reader.example(entry)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.streaming:
+            self._reports = []  # another pass may still be writing to the old ones
+            return map(self._reader.example, self._entries(self._reports))
+        return (self[index] for index in range(len(self)))
+
+    def epoch(self, seed: int, number: int, *stream: int) -> Iterator[Any]:
+        """In a shuffled order: indices, which are cheap to skip, or a stream's examples."""
+        generator = np.random.default_rng([seed, number, *stream])
+        if not self.streaming:
+            yield from generator.permutation(len(self)).tolist()
+            return
+        examples = iter(self)
+        while window := list(itertools.islice(examples, _SHUFFLE_WINDOW)):
+            yield from (window[index] for index in generator.permutation(len(window)))
+
+    @property
+    def parts(self) -> list[Dataset]:
+        """One for each name that the user gave."""
+        return [self]
+
+    @property
+    def is_chat(self) -> bool:
+        return any(report.is_chat for part in self.parts for report in part._reports)
+
+    @property
+    def has_dialogues(self) -> bool:
+        """As chats, or written out as strings."""
+        return any(report.has_dialogues for part in self.parts for report in part._reports)
+
+    @property
+    def questions(self) -> np.ndarray:
+        """A hash of each example's prompt, below 2**60."""
+        own = self._cached.table["question"].to_numpy()[self._rows]
+        return np.array([self._cached.same_prompt.get(question, question) for question in own.tolist()], np.int64)
+
+    @property
+    def earlier_questions(self) -> np.ndarray:
+        """The same by data rules 1, where an implicit prompt's hash took in its answer and a task's its whole row."""
+        return self._cached.table["earlier_question"].to_numpy()[self._rows]
+
+    def only(self, wanted: np.ndarray) -> Dataset:
+        part = copy.copy(self)
+        part._rows = self._rows[wanted]
+        part.fingerprint = digest([self.fingerprint, hashlib.sha256(wanted.tobytes()).hexdigest()])
+        return part
+
+    def _lengths(self) -> np.ndarray:
+        counts = sum((Counter(report.lengths) for report in self._reports), Counter())
+        return np.repeat(list(map(int, counts)), list(counts.values()))
+
+    @property
+    def mean_length(self) -> int:
+        """Of the rows read so far, in tokens, with the room that is left for a response."""
+        room = self._reader.room
+        return int(self._lengths().clip(max=room).mean()) + self.max_length - room
+
+    def _say(self, is_whole: bool) -> None:
+        """Each file once when it has been read, however many epochs a stream takes."""
+        unused_are = "for reward functions alone" if self._reader.kind == "prompts" else "not trained"
+        names = list(map(str, self._source.files)) or [self.name]
+        for name, report in list(zip(names, self._reports, strict=False))[self._files_said :]:
+            report.say(name, unused_are, is_whole, self._reader.examples_are)
+            self._files_said += is_whole
+        if not is_whole:
+            for name in names[len(self._reports) :]:
+                console.say(f"{name}: to be streamed")
+
+    def preview(self, folder: Path) -> None:
+        """Show what the model will see, and write the first 1,000 examples to preview.jsonl."""
+        inputs = [path for part in self.parts for path in part._source.files]
+        if self.opening:
+            openings = map(self.opening, itertools.islice(self, _OPENINGS_SHOWN))
+            path = _preview.write(openings, self.tokenizer, folder, inputs)
+        else:
+            path = _preview.write(self, self.tokenizer, folder, inputs)
+            for part in self.parts:
+                part._say_lengths()
+        console.say(f"wrote {path}")
+
+    def _say_lengths(self) -> None:
+        lengths = self._lengths()
+        spread = ", ".join(f"{share}%: {np.percentile(lengths, share):.0f}" for share in (50, 90, 99, 100))
+        console.say(f"---\nlength percentiles in tokens: {spread}")
+        console.say(f"{(lengths > self._reader.room).sum():,} rows do not fit --max-length {self.max_length}")

@@ -1,0 +1,136 @@
+"""One row's fields as a prompt and its answers. Whatever it holds is used, or named in its `unused` or its `notes`."""
+
+from collections.abc import Callable, Sequence
+
+from plainrlhf.data import _splitting, _values
+from plainrlhf.data._row import ANSWERS_NEEDED, Kind, Row, Unusable
+from plainrlhf.data._values import is_empty
+from plainrlhf.records import Chat, Columns
+
+_READ_BUT_NOT_TRAINED = {"pairs": [], "texts": ["rejected"], "prompts": ["chosen", "rejected"]}
+
+
+class Fields:
+    """`found` has each field's column, and `layout` the fields that make the row. It remembers which were used."""
+
+    def __init__(self, raw: Columns, found: dict[str, str], layout: list[str], kind: Kind) -> None:
+        self._raw = raw
+        self.found = found
+        self._layout = layout
+        self._kind = kind
+        self._has_prompt = layout[0] == "prompt" or (layout[0] == "messages" and len(layout) > 1)
+        self._taken: set[str] = set()
+        self._row = Row(
+            columns={column: value for column, value in raw.items() if column != found[layout[0]]},
+            others={column: value for column, value in raw.items() if column not in map(found.get, layout)},
+        )
+
+    def peek(self, field: str) -> object:
+        return self._raw[self.found[field]] if field in self.found else None
+
+    def take(self, field: str) -> object:
+        self._taken.add(field)
+        return self.peek(field)
+
+    def read_ids(self) -> None:
+        self._row.question = self._row.ids = [
+            _values.ids(self.take(field), self.found[field]) for field in self._layout
+        ]
+
+    def texts(self) -> list[str | Chat]:
+        """Of the layout's fields."""
+        values = [_values.chat_from_text(self.take(field), self.found[field]) for field in self._layout]
+        first = values[0]
+        if self._layout[-1] in ("completion", "text") and not isinstance(first, list | dict):
+            values[-1] = self.peek(self._layout[-1])  # a plain task whose answer happens to be a chat in JSON
+        if isinstance(first, dict) and "messages" in first:  # OpenAI's `input`
+            self._row.unused += [f"input.{key}" for key in first if key not in ("messages", "tools")]
+            self._row.template_kwargs |= _values.tools_option(first.get("tools"))
+            values[0] = first["messages"]
+        return [_values.text_or_chat(value, self.found[name]) for name, value in zip(self._layout, values, strict=True)]
+
+    def read_texts(
+        self, texts: list[str | Chat], wants_chat: bool, is_alpaca: bool, is_templated: Callable[[str], bool]
+    ) -> None:
+        row = self._row
+        prompt = texts[0] if self._has_prompt else None
+        answers = texts[self._has_prompt :]
+        is_chat = any(isinstance(text, list) for text in texts)
+        if isinstance(texts[0], str) and not is_chat and is_templated(texts[0]):
+            row.is_dialogue = True
+            row.notes.add(
+                "already templated, and taken as it is" + ("" if self._has_prompt else ", the user's turns too")
+            )
+        else:
+            names_roles = is_alpaca or "system" in self.found or "history" in self.found
+            is_chat = is_chat or wants_chat or (names_roles and self._has_prompt)
+            if isinstance(prompt, str):
+                prompt = self._with_context(prompt, is_chat)
+
+        if is_chat:
+            row.prompt, row.answers = _splitting.chats(prompt, answers, self._kind == "prompts", row.notes)
+            row.is_started = self._has_prompt and _splitting.is_started(row.prompt, row.answers)
+            self._add_earlier_turns()
+        elif self._has_prompt:
+            row.prompt = prompt
+            row.answers = answers
+        else:
+            row.prompt, row.answers = _splitting.strings(list(map(str, answers)), self._kind, row.notes)
+            row.opening = _splitting.shared_opening(row.prompt, row.answers)
+        row.is_dialogue |= is_chat or _splitting.is_transcript(row.prompt)
+        row.question = _splitting.question(row, self._has_prompt)
+        self._check_not_empty(row.answers if is_chat else answers)
+        row.answers = row.answers[: ANSWERS_NEEDED[self._kind]]
+
+    def _check_not_empty(self, answers: Sequence[str | Chat]) -> None:
+        row = self._row
+        if self._kind == "prompts":
+            if _splitting.is_blank(row.prompt[: len(row.prompt) - row.is_started]):
+                raise Unusable("empty prompt")
+        elif any(map(_splitting.is_blank, answers)):
+            raise Unusable("empty answer")
+        else:
+            row.answers_nothing = _splitting.answers_nothing(row, self._has_prompt)
+
+    def _with_context(self, prompt: str, is_chat: bool) -> str:
+        if self.peek("input") and self.found["input"] != self.found[self._layout[0]]:  # Alpaca's
+            prompt += "\n\n" + _values.text(self.take("input"), self.found["input"])
+        context = self.peek("context")
+        if not isinstance(context, str) or is_empty(context):
+            return prompt
+        context = _values.text(self.take("context"), self.found["context"])
+        if context.strip() in prompt:
+            return prompt
+        if is_chat:
+            return f"{prompt}\n\n{context}"
+        return f"{context}\n\n{prompt}"  # a plain prompt has to end where its answer starts
+
+    def _add_earlier_turns(self) -> None:
+        """The columns `history` and `system`. A chat's own system message wins."""
+        prompt = self._row.prompt
+        messages = [message for chat in (prompt, *self._row.answers) for message in chat]
+        if prompt and not is_empty(self.peek("history")):
+            place = int(prompt[0]["role"] == "system")
+            prompt[place:place] = _values.history(self.take("history"), self.found["history"])
+        system = _values.text(self.peek("system"), "system")
+        if all(message["role"] != "system" for message in messages):
+            self.take("system")
+            if system.strip():
+                prompt.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"] == system:
+            self.take("system")
+
+    def finished(self) -> Row:
+        """With its margin and its template's options."""
+        row = self._row
+        if self._kind == "pairs":
+            row.margin = _values.number(self.take("margin"), "margin")
+        if row.is_chat:
+            row.template_kwargs |= _values.tools_option(self.take("tools"))
+            self.take("chat_template_kwargs")
+        options = _values.as_json(self.peek("chat_template_kwargs"), "chat_template_kwargs", dict) or {}
+        row.template_kwargs = options | row.template_kwargs
+
+        used = {self.found.get(field) for field in self._taken if field not in _READ_BUT_NOT_TRAINED[self._kind]}
+        row.unused += [column for column, value in self._raw.items() if column not in used and not is_empty(value)]
+        return row

@@ -1,0 +1,68 @@
+"""The flags that say which data, and how to read it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import tyro
+
+from plainrlhf.console import Count, Fraction
+from plainrlhf.data import _values
+from plainrlhf.records import Columns
+
+
+@dataclass
+class Flags:
+    """The data."""
+
+    dataset: str | list[str] | None = None
+    """Files, folders or Hub ids. By default the script's file in examples/, with its held-out twin."""
+    dataset_config: str | None = None
+    """The configuration of a Hub data set."""
+    split: str | None = None
+    """The split to train on; train by default."""
+    streaming: bool = False
+    """Tokenize while training, and store nothing. Needs --max-steps."""
+    eval_dataset: list[str] = field(default_factory=list)
+    """Sets to evaluate before the first step, periodically and at the end."""
+    eval_split: str | None = None
+    """The split to evaluate; test by default. Alone, it names a split of --dataset."""
+    columns: list[str] = field(default_factory=list)
+    """Other column names, as in: prompt=question chosen=response_j. FIELD= leaves a field out."""
+    chat: bool = False
+    """Treat plain strings as user and assistant turns."""
+    max_length: Count | None = None
+    """Tokens in a prompt and its answer: 1,024, or the model's limit if lower. Longer rows are dropped."""
+    truncate: bool = False
+    """Cut longer rows at the end instead."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8, UTF-16 or Windows-1252, as in: cp1251."""
+    winner_values: list[str] = field(default_factory=list)
+    """What a winner column holds for the first answer, for the second, and then for a tie."""
+    answer_order: Literal["best-first", "worst-first"] | None = None
+    """Of a list of answers that has no scores."""
+    dataset_weights: list[float] = field(default_factory=list)
+    """Each data set's share of the rows drawn. By default every row counts once."""
+    eval_fraction: Fraction = 0.0
+    """Hold out this share of the prompts, with all their rows, for evaluation."""
+    chat_template_kwargs: str | None = None
+    """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own win."""
+    template_date: str | None = None
+    """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
+    data_rules: tyro.conf.Suppress[int] = 2
+    """No flag. A stored run that began under rules 1 keeps its empty prompts, and holds out by `earlier_questions`."""
+
+    def length_limit(self, of_model: int) -> int:
+        return self.max_length or min(1024, of_model)
+
+    def template_options(self) -> Columns:
+        return _values.as_json(self.chat_template_kwargs, "--chat-template-kwargs", dict) or {}
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_dataset or self.eval_split or self.eval_fraction)
+
+    @property
+    def datasets(self) -> list[str]:
+        if isinstance(self.dataset, str):
+            return [self.dataset]
+        return self.dataset or []

@@ -1,0 +1,155 @@
+"""The rows on which models are compared: held out, never trained on, and formatted as in training."""
+
+import dataclasses
+import filecmp
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from plainrlhf import console
+from plainrlhf.console import UserError
+from plainrlhf.data import _load
+from plainrlhf.data._dataset import Dataset
+from plainrlhf.data._flags import Flags
+from plainrlhf.data._layouts import Layout
+from plainrlhf.data._mixture import joined
+from plainrlhf.data._reader import Reader
+from plainrlhf.data._row import Row
+from plainrlhf.data._sources import Source
+from plainrlhf.data._tokens import Tokenizer
+from plainrlhf.records import Prompt
+
+_HOW_TO_READ = ("columns", "encoding", "winner_values", "answer_order")
+
+
+@dataclasses.dataclass
+class PastRun:
+    """What a run folder says of its data."""
+
+    name: str
+    flags: Flags
+    is_agent: bool
+    trained_prompts: np.ndarray | None  # their hashes, which a stream's run and a run under data rules 1 may lack
+
+    def trained_on(self, name: str) -> bool:
+        return any(_is_same_data(Path(own).expanduser(), Path(name).expanduser()) for own in self.flags.datasets)
+
+    def has_seen(self, part: Dataset) -> np.ndarray:
+        """For each row, was its prompt in the training set?"""
+        if self.trained_prompts is not None:
+            return np.isin(part.questions, self.trained_prompts)
+        is_training_split = Path(part.name).expanduser().is_file() or part.split == (self.flags.split or "train")
+        if not (self.trained_on(part.name) and is_training_split):
+            return np.zeros(len(part), bool)
+        if self.is_agent:  # it hashed its rows in another way
+            return np.ones(len(part), bool)
+        return np.isin(part.questions, part.questions[~_load.is_held_out(part, self.flags)])
+
+
+def _is_same_data(one: Path, other: Path) -> bool:
+    """A file that is no longer where the run found it, and a Hub data set, are known by name."""
+    if one.is_file() and other.is_file():
+        return filecmp.cmp(one, other, shallow=False)
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.name == other.name
+
+
+def held_out_by(runs: Sequence[PastRun], flags: Flags) -> Flags:
+    """If the flags hold out no rows, and name no other data than a run's, the flags for the rows which it held out."""
+    if flags.holds_out:
+        return flags
+    for run in reversed(runs):
+        is_its_data = all(map(run.trained_on, flags.datasets)) and flags.split in (None, run.flags.split or "train")
+        has_prompts = flags.datasets or not run.is_agent  # an environment's rows need not
+        if run.flags.holds_out and is_its_data and has_prompts:
+            console.say(f"taking the rows that {run.name} held out")
+            return _with_held_out(flags, run.flags)
+    return flags
+
+
+def _with_held_out(flags: Flags, run: Flags) -> Flags:
+    reading = {name: getattr(flags, name) or getattr(run, name) for name in _HOW_TO_READ}
+    flags = dataclasses.replace(flags, eval_split=run.eval_split, **reading)
+    datasets = flags.datasets or run.datasets
+    if run.eval_fraction:
+        flags = dataclasses.replace(flags, dataset=datasets, dataset_config=run.dataset_config, split=run.split)
+        return dataclasses.replace(flags, eval_fraction=run.eval_fraction, eval_dataset=run.eval_dataset)
+    # The training set is not read, since it may be a stream.
+    config = run.dataset_config if set(run.eval_dataset) <= set(run.datasets) else None
+    return dataclasses.replace(flags, dataset=None, dataset_config=config, eval_dataset=run.eval_dataset or datasets)
+
+
+def formatted_for(tokenizers: Sequence[Tokenizer], runs: Sequence[PastRun], flags: Flags) -> Flags:
+    """If a model was trained on chats, plain strings become chats, and a model with no template borrows that one's."""
+    if not (trained := next((each for each in reversed(tokenizers) if each.format == "chat"), None)):
+        return flags
+    for tokenizer in tokenizers:
+        if not tokenizer.hf.chat_template:
+            tokenizer.use_template(trained.hf.get_chat_template(), trained.hf)
+    if not flags.chat:
+        console.say("A model was trained on chats, so plain strings get the chat template, as with --chat.")
+    options = [flags.chat_template_kwargs, *(run.flags.chat_template_kwargs for run in reversed(runs))]
+    return dataclasses.replace(flags, chat=True, chat_template_kwargs=next(filter(None, options), None))
+
+
+def holds_pairs(flags: Flags) -> bool:
+    if not (names := flags.eval_dataset or flags.datasets):
+        return False
+    layout = Layout("pairs", flags)
+    is_for_training = not (flags.eval_dataset or flags.eval_split)
+    source = Source(
+        names[0], dataclasses.replace(flags, dataset=flags.dataset or names), is_for_training, layout.is_column
+    )
+    return layout.fits(next(next(source.parts()).rows).columns)
+
+
+def pairs_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun], for_scorer: bool = False) -> Dataset:
+    """Without those that one of the `runs` trained on."""
+    return _unseen(_held_out(Reader(flags, tokenizer, "pairs", for_scorer)), runs)
+
+
+def prompts_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun], max_new_tokens: int) -> list[Prompt]:
+    """Likewise, and each once, however many rows have it."""
+    dataset = _unseen(_held_out(Reader(flags, tokenizer, "prompts", reserve=max_new_tokens)), runs)
+    return list({tuple(prompt.ids): prompt for prompt in dataset}.values())
+
+
+def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Prompt:
+    """As another model would get it, with its own template and vocabulary."""
+    is_started = isinstance(prompt.text, list) and prompt.text[-1]["role"] == "assistant"
+    ids = tokenizer.encode_prompt(Row(prompt.text, template_kwargs=prompt.template_kwargs, is_started=is_started))
+    if len(ids) + max_new_tokens > tokenizer.max_length:
+        raise UserError(f"A prompt does not fit one model's limit of {tokenizer.max_length}. Lower --max-length.")
+    return dataclasses.replace(prompt, ids=ids)
+
+
+def _held_out(reader: Reader) -> list[Dataset]:
+    """The rows that the flags hold out or, if they hold out none, all."""
+    flags = reader.flags
+    if flags.streaming or flags.dataset_weights:
+        raise UserError("--streaming and --dataset-weights are for training.")
+    if flags.dataset or not flags.eval_dataset:
+        train, evals = _load.load(reader, example="prompts")
+        return [part for dataset in evals.values() or [train] for part in dataset.parts]
+    reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
+    parts = [Dataset(name, reader, training=False) for name in flags.eval_dataset]
+    if flags.eval_fraction:
+        _, taken = _load.split_off(parts, flags)
+        return taken.parts
+    return parts
+
+
+def _unseen(parts: list[Dataset], runs: Sequence[PastRun]) -> Dataset:
+    for run in runs:
+        before = sum(map(len, parts))
+        parts = [part.only(~run.has_seen(part)) for part in parts]
+        if not (left := sum(map(len, parts))):
+            raise UserError(
+                f"{run.name} was trained on these prompts, so a win there would say little. Name other rows with "
+                "--eval-dataset, or add --trained-rows."
+            )
+        if left < before:
+            console.say(f"left out {before - left:,} of {before:,} rows, since {run.name} was trained on their prompts")
+    return joined([part for part in parts if len(part)], [])

@@ -1,0 +1,196 @@
+"""A user's row as the entries that the cache stores, and an entry as the example that a script gets."""
+
+import copy
+import hashlib
+import json
+from typing import TypedDict
+
+import numpy as np
+
+from plainrlhf.console import UserError
+from plainrlhf.data._flags import Flags
+from plainrlhf.data._layouts import Layout
+from plainrlhf.data._report import FileReport
+from plainrlhf.data._row import Kind, Row, Unusable
+from plainrlhf.data._tables import Unnamed
+from plainrlhf.data._tokens import Tokenizer
+from plainrlhf.records import Columns, Labelled, Pair, Prompt, Tokens
+
+Example = Tokens | Pair | Prompt | Labelled | Columns
+
+
+class Entry(TypedDict):
+    row: int  # its number in the user's file
+    ids: list[list[int]]  # of each side
+    edges: list[list[int]]  # where each side's answers start and end, in turn
+    hash: int  # of the ids
+    question: int  # a hash of the prompt
+    earlier_question: int  # the same by data rules 1
+    more: str  # what else the example holds, as JSON
+    others: str  # the row's other columns, as JSON
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def short_hash(value: object) -> int:
+    """Below 2**60."""
+    return int(digest(value)[:15], 16)
+
+
+def question_hash(question: object) -> int:
+    return short_hash(json.dumps(question, default=str))
+
+
+def named_columns(row: Columns) -> Columns:
+    return {name: value for name, value in row.items() if not isinstance(name, Unnamed)}
+
+
+class Reader:
+    """`reserve` tokens of --max-length are left for a response, and a row has the rest as its `room`."""
+
+    examples_are = "pairs"  # where a row gives several
+
+    def __init__(
+        self, flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
+    ) -> None:
+        self.flags = flags
+        self.tokenizer = tokenizer.on_day(flags.template_date)
+        self.kind = kind
+        self._for_scorer = for_scorer
+        self._options = flags.template_options()
+        self.max_length = flags.length_limit(tokenizer.max_length)
+        self.room = self.max_length - reserve
+        if self.max_length > tokenizer.max_length:
+            raise UserError(f"--max-length {self.max_length} is above this model's limit of {tokenizer.max_length}.")
+        if self.room <= 0:
+            raise UserError(
+                f"--max-new-tokens {reserve} leaves a prompt no room in --max-length {self.max_length}. "
+                f"Lower it, as in: --max-new-tokens {self.max_length // 2}"
+            )
+
+    def fingerprint(self, source: str) -> str:
+        """Of how that source is read. Stored runs on a stream hold it, so what goes into it must not change."""
+        flags = self.flags
+        settings: tuple[object, ...] = (
+            self.kind,
+            self._for_scorer,
+            self.room,
+            flags.columns,
+            flags.chat,
+            flags.truncate,
+        )
+        later = (flags.encoding, flags.winner_values, flags.answer_order, self._options)
+        if any(later):
+            settings += (later,)
+        tokenizer = self.tokenizer
+        if self._for_scorer and flags.streaming:  # as the scorer will have it
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.use_distinct_pad()
+        return digest([source, tokenizer.fingerprint(), settings])
+
+    def new_layout(self) -> Layout:
+        """Each file has its own."""
+        return Layout(self.kind, self.flags, self.tokenizer.chats.is_templated)
+
+    def entries(self, layout: Layout, raw: Columns, number: int, report: FileReport) -> list[Entry]:
+        """What became of the row goes into the report."""
+        try:
+            rows = layout.parse(raw)
+        except Unusable as reason:
+            report.drop(reason, number)
+            rows = []
+        entries = []
+        for row in rows:
+            if row.is_chat:
+                row.template_kwargs = self._options | row.template_kwargs
+            if row.margin and not self._for_scorer:
+                row.unused.append("margin")
+            report.see(row)
+            try:
+                entries.append(self._entry(row, number, self._encode(row, report)))
+            except Unusable as reason:
+                report.drop(reason, number)
+        report.layout = layout.description
+        report.keep(len(entries), {note for row in rows for note in row.notes}, number)
+        return entries
+
+    def _encode(self, row: Row, report: FileReport) -> list[Tokens]:
+        if row.answers_nothing and self.flags.data_rules > 1:
+            raise Unusable("empty prompt")
+        if self.kind == "prompts":
+            sides = [Tokens.join(self.tokenizer.encode_prompt(row), [])]
+        else:
+            sides = self.tokenizer.encode_answers(row, self._for_scorer)
+        if _are_identical(sides):
+            raise Unusable("identical answers")
+        length = max(side.size for side in sides)
+        report.lengths[str(length)] += 1
+        if length > self.room:
+            sides = self._truncated(row, sides)
+            report.truncated += 1
+        elif not self._has_tokens(sides):
+            raise Unusable("no tokens")
+        return sides
+
+    def _truncated(self, row: Row, sides: list[Tokens]) -> list[Tokens]:
+        if self.kind == "prompts":
+            if not self.flags.truncate or row.is_chat:  # which would lose the header that asks for an answer
+                raise Unusable(f"longer than --max-length less --max-new-tokens ({self.room} tokens)")
+            row.prompt = self.tokenizer.decode(sides[0].ids[: self.room], special=False)
+        elif not self.flags.truncate:
+            raise Unusable(f"longer than --max-length ({self.room} tokens)")
+        sides = [self.tokenizer.cut(side, self.room, self._for_scorer) for side in sides]
+        if not self._has_tokens(sides):
+            raise Unusable("no answer left within --max-length")
+        if _are_identical(sides):
+            raise Unusable("identical answers within --max-length")
+        return sides
+
+    def _has_tokens(self, sides: list[Tokens]) -> bool:
+        if self.kind == "prompts":
+            return bool(sides[0].ids)
+        return all(any(side.scored) for side in sides)
+
+    def _entry(self, row: Row, number: int, sides: list[Tokens]) -> Entry:
+        ids = [side.ids for side in sides]
+        return Entry(
+            row=number,
+            ids=ids,
+            edges=[np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides],
+            hash=short_hash(ids),
+            question=question_hash(row.prompt_key),
+            earlier_question=question_hash(row.question),
+            more=json.dumps(self._more(row, ids[0]), default=str),
+            others=json.dumps({} if self.kind == "prompts" else row.others, default=str),
+        )
+
+    def _more(self, row: Row, ids: list[int]) -> object:
+        if self.kind != "prompts":
+            return {"margin": row.margin}
+        text = self.tokenizer.decode(ids, special=False) if row.ids else row.prompt
+        return {"text": text, "columns": named_columns(row.columns), "template_kwargs": row.template_kwargs}
+
+    def example(self, entry: Entry) -> Example:
+        more = json.loads(entry["more"])
+        if self.kind == "prompts":
+            return Prompt(entry["ids"][0], **more)
+        if self.kind == "texts":
+            return self._tokens(entry)
+        chosen, rejected = _sides(entry)
+        return Pair(chosen, rejected, more["margin"], entry["row"], json.loads(entry["others"]))
+
+    def _tokens(self, entry: Entry) -> Tokens:
+        (tokens,) = _sides(entry)
+        tokens.columns = json.loads(entry["others"])
+        return tokens
+
+
+def _are_identical(sides: list[Tokens]) -> bool:
+    return len(sides) == 2 and sides[0].ids == sides[1].ids
+
+
+def _sides(entry: Entry) -> list[Tokens]:
+    spans = [list(zip(edges[::2], edges[1::2], strict=True)) for edges in entry["edges"]]
+    return list(map(Tokens.from_spans, entry["ids"], spans))

@@ -1,0 +1,175 @@
+"""What --dataset names: a file, the right files of a folder, a saved data set or a Hub id."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from plainrlhf import console
+from plainrlhf.console import UserError
+from plainrlhf.data import _files
+from plainrlhf.data._flags import Flags
+from plainrlhf.records import Columns
+
+if TYPE_CHECKING:  # it takes seconds to import
+    import datasets
+
+_HELD_OUT = r" (test|testing|val|valid|validation|dev|devel|eval|evaluation|h[eo]ld ?out|unseen) ?(s|set|data)? "
+_TRAINING = r" train(ing)? ?(set|data)? "
+
+
+class RawRow(NamedTuple):
+    where: str  # for messages
+    number: int
+    columns: Columns
+
+
+class Part(NamedTuple):
+    """One file, or a whole data set that `datasets` reads."""
+
+    rows: Iterator[RawRow]
+    notes: list[str]  # it fills as the rows are read
+
+
+def is_hub_id(name: str) -> bool:
+    """By its form alone."""
+    is_file = _files.suffix(Path(name)) in {*_files.SUFFIXES, ".jinja"}
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not is_file
+
+
+class Source:
+    """A data set's split for training, or that for evaluation. It can be read as often as asked."""
+
+    def __init__(self, name: str, flags: Flags, training: bool, is_column: Callable[[str], bool]) -> None:
+        self._name = name
+        self._is_column = is_column
+        self._encoding = flags.encoding
+        self._streams = flags.streaming and training
+        self.files: list[Path] = []
+        self.left_out: list[str] = []
+        asked = flags.split if training else flags.eval_split
+        default = "train" if training else "test"
+        self.split = asked or default
+        config = flags.dataset_config if training or name in flags.datasets else None
+
+        path = Path(name).expanduser()
+        is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+        if re.search(r"[][+:%]", self.split) and path.exists() and (is_saved or not config):
+            raise UserError(
+                f"the split {asked!r}: slices and sums work on Hub data sets alone. For a short run, set --max-steps."
+            )
+        if path.is_file():
+            self.files = [path]
+            if self.split != default:
+                self.left_out = [f"the split {asked!r}, as one file has no splits"]
+        elif path.is_dir() and not is_saved and not config:
+            self.files, self.left_out = _files_of_split(path, self.split, is_required=asked is not None)
+        elif path.is_dir() or is_hub_id(name):
+            self._dataset = _load_dataset(str(path), is_saved, self.split, config, self._streams)
+            self._recipe = getattr(self._dataset, "_fingerprint", [name, asked, config])
+            splits = [each.parent.name for each in sorted(path.glob("*/state.json"))]
+            self.left_out = [f"the split {each!r}" for each in splits if each != self.split]
+        else:
+            raise UserError(f"{name}: no such file or folder. Check the path given to --dataset or --eval-dataset.")
+
+    def fingerprint(self) -> str:
+        """Changes whenever the content does, whatever the files' names and dates. A stream may be too long for that."""
+        if self.files:
+            return str(list(map(_file_digest, self.files)))
+        if self._streams:
+            return str(self._recipe)
+        # datasets' own fingerprint is of how a set was made. It still tells slices of the same files apart.
+        return str([self._recipe, [_file_digest(Path(each["filename"])) for each in self._dataset.cache_files]])
+
+    def parts(self) -> Iterator[Part]:
+        for path in self.files:
+            notes: list[str] = []
+            yield Part(_checked(str(path), _files.read(path, self._is_column, self._encoding, notes)), notes)
+        if not self.files:
+            yield Part(_checked(self._name, _files.arrow_rows(self._dataset)), [])
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return _files.suffix(path) + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
+    """Without the blank ones."""
+    has_rows = False
+    for number, row in rows:
+        where = f"{origin}, row {number}"
+        if not isinstance(row, dict):
+            raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}.")
+        _files.check_size(row, where)
+        if any(value is not None and value != "" for value in row.values()):
+            has_rows = True
+            yield RawRow(where, number, row)
+    if not has_rows:
+        raise UserError(f"{origin}: the file is empty: it has no rows.")
+
+
+def _files_of_split(folder: Path, split: str, is_required: bool) -> tuple[list[Path], list[str]]:
+    """Those named after the split or, where no name tells it, all that are not held out. Also why others are not."""
+    visible = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    visible = [path for path in visible if not any(part.startswith(".") for part in path.parts)]
+    data_files = [path for path in visible if _files.suffix(path) in _files.SUFFIXES]
+    uses = {path: _use(path) for path in data_files if not path.name.startswith("dataset_info")}
+
+    wanted_use = _use(Path(split))
+    chosen = [path for path in uses if _words(split.lower()) in _words(path) and wanted_use in (None, uses[path])]
+    if split == "train" or not (chosen or is_required):
+        chosen = [path for path in uses if uses[path] == wanted_use]
+    if not chosen and not is_required and (split == "train" or not any(uses.values())):
+        chosen = [path for path in uses if not uses[path]]
+    if not chosen:
+        raise UserError(f"{folder}: no data files for the split {split!r}. Name a file, or set --split/--eval-split.")
+
+    def why_not(path: Path) -> str:
+        if path not in uses:
+            return "not a data file that we read"
+        if uses[path] in (None, wanted_use):
+            return f"not named as {split}"
+        return f"named as {uses[path]}"
+
+    left_out = [f"{folder / path} ({why_not(path)})" for path in visible if path not in chosen]
+    return [folder / path for path in chosen], left_out
+
+
+def _words(path: Path | str) -> str:
+    """In lower case, with a space around each."""
+    return re.sub("[^a-z]+", " ", re.sub("(?<=[a-z])(?=[A-Z])", " ", f" {path} ").lower())
+
+
+def _use(path: Path) -> str | None:
+    """What the file's name says, or else the nearest folder's. A name such as train_test_split says nothing."""
+    for name in reversed(path.parts):
+        trains = re.search(_TRAINING, _words(name))
+        is_held_out = re.search(_HELD_OUT, _words(name))
+        if trains and not is_held_out:
+            return "training data"
+        if is_held_out and not trains:
+            return "held out"
+    return None
+
+
+def _load_dataset(name: str, is_saved: bool, split: str, config: str | None, streaming: bool) -> datasets.Dataset:
+    import datasets
+
+    try:
+        if not is_saved:
+            return datasets.load_dataset(name, config, split=split, streaming=streaming)
+        loaded = datasets.load_from_disk(name)
+        if not isinstance(loaded, dict):
+            return loaded
+        if split not in loaded:
+            raise ValueError(f"it has the splits {', '.join(loaded)}")
+        return loaded[split]
+    except Exception as error:  # the Hub client and each of the formats raise their own kinds
+        raise UserError(
+            f"{name}: cannot load the split {split!r} as a folder or a Hub data set ({console.first_line(error)}). "
+            "Check --dataset, --dataset-config and --split, or their --eval- forms."
+        ) from None

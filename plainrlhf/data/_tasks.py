@@ -1,0 +1,62 @@
+"""Rows as they are, for an environment to make its opening messages from."""
+
+import json
+
+from plainrlhf.console import UserError
+from plainrlhf.data import _values
+from plainrlhf.data._flags import Flags
+from plainrlhf.data._layouts import Layout
+from plainrlhf.data._reader import Entry, Reader, named_columns, question_hash, short_hash
+from plainrlhf.data._report import FileReport
+from plainrlhf.data._row import Unusable
+from plainrlhf.records import Columns
+
+
+class TaskReader(Reader):
+    """Its examples are dicts."""
+
+    def new_layout(self) -> Layout:
+        return Layout("prompts", Flags())
+
+    def entries(self, layout: Layout, raw: Columns, number: int, report: FileReport) -> list[Entry]:
+        row = self._renamed(raw)
+        for name, value in row.items():
+            _values.check_text(value, name)
+        report.layout = ", ".join(row)
+        report.is_chat = True
+        report.lengths = {str(self.max_length): 1}
+        report.keep(1, set(), number)
+        content = json.dumps(row, default=str)
+        entry = Entry(
+            row=number,
+            ids=[],
+            edges=[],
+            hash=short_hash(content),
+            question=question_hash(self._question(row)),
+            earlier_question=question_hash(row.get("prompt", row)),
+            more=content,
+            others="",
+        )
+        return [entry]
+
+    def _renamed(self, raw: Columns) -> Columns:
+        """By --columns NAME=COLUMN, where NAME= leaves one out."""
+        row = named_columns(raw)
+        for entry in self.flags.columns:
+            name, equals, column = entry.partition("=")
+            if not equals or (column or name) not in raw:
+                raise UserError(f"--columns {entry}: write NAME=COLUMN. The columns are: {', '.join(raw)}.")
+            row.pop(column or name, None)
+            if column:
+                row[name] = raw[column]
+        return row
+
+    def _question(self, row: Columns) -> object:
+        """The prompt as any other script finds it, so that all hold out the same ones. A row without one is its own."""
+        try:
+            return self.new_layout().parse(row)[0].prompt_key
+        except (UserError, Unusable):
+            return row.get("prompt", row)
+
+    def example(self, entry: Entry) -> Columns:
+        return json.loads(entry["more"])

@@ -1,0 +1,219 @@
+"""Rows that hold several answers and say which is better, as rows with `chosen` and `rejected`.
+
+A wrong guess here would train backwards, so whatever could be read in two ways is asked.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plainrlhf.console import UserError
+from plainrlhf.data import _values
+from plainrlhf.data._flags import Flags
+from plainrlhf.data._values import normal, refusal
+from plainrlhf.records import Columns
+
+FIELDS = ("first", "second", "winner", "answers", "scores", "ranks", "order")
+_SIDES = (("0", "1"), ("1", "2"), ("a", "b"))
+_ANSWER = r"(response|answer|completion|output|conversation|summary|candidate|human_ref|reply|generation|option|text)_?"
+_SCORE = r"(winner_model|winner|score|rating|reward)_?"
+_WINNER = "winner|better|safer|best|prefer|choice|chosen|selected|label|verdict|vote"
+_NO_WINNER = "_(tie|[012ab])$|^is_|labeler"
+_TIES = r"tie.*|draw|equal|same|both.*|neither|none|n/a|"
+_LISTS = ("answers", "responses", "completions", "outputs", "candidates", "generations")
+_RANKINGS = {"scores": "scores", "ratings": "scores", "rewards": "scores", "ranks": "ranks"}
+_TEXT_KEYS = ("answer", "response", "completion", "output", "text", "content")
+_MERIT_KEYS = ("rank", "score", "overall_score", "rating", "reward", "pm_score")
+
+Names = dict[str, str]  # a column by its normal name, or by its field
+Judged = tuple[list[object], Sequence[float]]  # answers and their merits. Without a verdict there are no merits
+
+
+def is_column(name: str) -> bool:
+    return bool(re.fullmatch(f"{_ANSWER}[012ab]", normal(name))) or _is_list(name)
+
+
+def _is_list(name: str) -> bool:
+    return normal(name).removeprefix("ranked_") in _LISTS
+
+
+def has_verdict(columns: list[str]) -> bool:
+    """Is there a column that may say which answer won?"""
+    names = map(normal, columns)
+    return any(re.search(_WINNER, name) and not re.search("chosen|preferred_output", name) for name in names)
+
+
+def is_judged(raw: Columns) -> bool:
+    try:
+        if verdicts := find(raw, {}, Flags()):
+            pairs(verdicts, raw)
+        return verdicts is not None
+    except UserError:
+        return has_verdict(list(raw)) and any(map(is_column, raw))
+
+
+@dataclass
+class _TwoAnswers:
+    answers: list[str]
+    judges: list[str]  # a column that names the winner, or a score's column for each answer
+    winner_values: list[str]
+
+    def judged(self, raw: Columns) -> Judged:
+        answers = [raw[column] for column in self.answers]
+        values = [raw[column] for column in self.judges]
+        if len(values) == 1:
+            return answers, self._wins(values[0], answers)
+        if any(map(_values.is_empty, values)):
+            return answers, []
+        return answers, list(map(_values.number, values, self.judges))
+
+    def _wins(self, winner: object, answers: list[object]) -> list[bool]:
+        said = "" if winner is None else re.sub(r"\s+", "_", str(winner).strip().lower()).removesuffix(".0")
+        if self.winner_values:
+            wins = [normal(said) == each for each in self.winner_values[:2]]
+        else:
+            sides = zip(self.answers, answers, strict=True)
+            wins = [winner == answer or self._names(said, column) for column, answer in sides]
+        if any(wins) or normal(said) in self.winner_values[2:] or re.fullmatch(_TIES, said):
+            return wins
+        raise refusal(
+            self.judges[0],
+            f"holds {str(winner)[:60]!r}: does that mean {' or '.join(self.answers)}? "
+            "Add --winner-values, with the value for the first, the value for the second, and any for a tie.",
+        )
+
+    def _names(self, said: str, column: str) -> bool:
+        """In full, or by its last character, as "A" or "model_a" names response_a."""
+        if said == normal(column):
+            return True
+        first_end, second_end = (normal(each)[-1] for each in self.answers)
+        # Beside answers 1 and 2, a `label` of 1 is as often "the second of two" or "yes".
+        if first_end == second_end or (first_end == "1" and "label" in normal(self.judges[0])):
+            return False
+        return bool(re.fullmatch(f"((model|assistant)_?|{_ANSWER})?{re.escape(normal(column)[-1])}", said))
+
+
+@dataclass
+class _AnswerList:
+    answers: list[str]  # the one column
+    judges: list[str]  # a column of numbers, unless the answers have their own or are in order
+    numbers_are: str  # scores, ranks or order
+    answer_order: str | None
+
+    def judged(self, raw: Columns) -> Judged:
+        items = _values.from_text(raw[self.answers[0]])
+        if not isinstance(items, list):
+            raise refusal(self.answers[0], f"must be a list of answers, not {str(items)[:60]}.")
+        records = [item if isinstance(item, dict) and "role" not in item else {"text": item} for item in items]
+        answers = [next((record[key] for key in _TEXT_KEYS if key in record), record) for record in records]
+        return answers, self._merits(raw, records)
+
+    def _merits(self, raw: Columns, records: list[Columns]) -> Sequence[float]:
+        if self.answer_order == "worst-first":
+            return range(len(records))
+        if self.answer_order == "best-first":
+            return range(len(records), 0, -1)
+        if self.judges:
+            return _as_merits(_values.from_text(raw[self.judges[0]]), self.numbers_are, len(records), self.judges[0])
+        for key in _MERIT_KEYS:
+            if all(key in record for record in records):
+                values = [record[key] for record in records]
+                return _as_merits(values, "ranks" if key == "rank" else "scores", len(records), self.answers[0])
+        raise UserError(
+            f"which of {self.answers[0]!r} is best? Add --answer-order best-first or worst-first; or --columns "
+            "scores=COLUMN (higher is better), ranks=COLUMN (each answer's place) or order=COLUMN (their numbers, "
+            "best first)."
+        )
+
+
+def _as_merits(values: object, numbers_are: str, count: int, name: str) -> list[float]:
+    if not isinstance(values, list) or len(values) != count or any(map(_values.is_empty, values)):
+        raise refusal(name, f"must hold a number for each of the {count} answers.")
+    numbers = [_values.number(value, name) for value in values]
+    if numbers_are == "scores":
+        return numbers
+    if numbers_are == "ranks":
+        return [-rank for rank in numbers]
+    if sorted(numbers) not in (list(range(count)), list(range(1, count + 1))):
+        raise refusal(name, "must name each answer once, by its number.")
+    return [-numbers.index(each) for each in sorted(numbers)]
+
+
+Verdicts = _TwoAnswers | _AnswerList
+
+
+def find(raw: Columns, mapped: Names, flags: Flags) -> Verdicts | None:
+    """How this row and the rest of its file are judged, if they are."""
+    present = {normal(column): column for column in raw}
+    given: Names = {}
+    for name in filter(mapped.get, FIELDS):
+        if mapped[name] not in present:
+            raise UserError(f"--columns {name}={mapped[name]}: no such column. The columns are: {', '.join(raw)}.")
+        given[name] = present[mapped[name]]
+
+    if "answers" in given:
+        return _answer_list(given["answers"], present, given, flags)
+    two = [[given["first"], given["second"]]] if {"first", "second"} <= set(given) else _twins(_ANSWER, present)
+    if len(two) > 1:
+        raise UserError(
+            f"several columns may be the two answers: {', '.join(dict.fromkeys(itertools.chain(*two)))}. "
+            "Say which, as in: --columns first=COLUMN second=COLUMN"
+        )
+    if two:
+        return _TwoAnswers(two[0], _judges_of_two(two[0], present, given), list(map(normal, flags.winner_values)))
+    for column in present.values():
+        if _is_list(column) and isinstance(_values.from_text(raw[column]), list):
+            return _answer_list(column, present, given, flags)
+    return None
+
+
+def _twins(stem: str, present: Names) -> list[list[str]]:
+    """Pairs of columns such as response_a and response_b."""
+    return [
+        [present[name], present[name[:-1] + second]]
+        for first, second in _SIDES
+        for name in present
+        if re.fullmatch(stem + first, name) and name[:-1] + second in present
+    ]
+
+
+def _judges_of_two(answers: list[str], present: Names, given: Names) -> list[str]:
+    if "winner" in given:
+        return [given["winner"]]
+    winners = [present[name] for name in present if re.search(_WINNER, name) and not re.search(_NO_WINNER, name)]
+    if len(winners) == 1:
+        return winners
+    ends = [normal(column)[-1] for column in answers]
+    scores = [pair for pair in _twins(_SCORE, present) if [normal(column)[-1] for column in pair] == ends]
+    if len(scores) == 1 and not winners:
+        return scores[0]
+    asked = f"Is it {' or '.join(winners)}?" if winners else f"The columns are: {', '.join(present.values())}."
+    raise UserError(
+        f"which column says whether {' or '.join(answers)} won? {asked} Add --columns winner=COLUMN or, "
+        "if the same one always wins, --columns chosen=BETTER rejected=WORSE"
+    )
+
+
+def _answer_list(column: str, present: Names, given: Names, flags: Flags) -> _AnswerList:
+    named: Names = {given[kind]: kind for kind in ("scores", "ranks", "order") if kind in given}
+    rankings = named or {present[name]: kind for name, kind in _RANKINGS.items() if name in present}
+    if len(rankings) != 1 or flags.answer_order:
+        return _AnswerList([column], [], "", flags.answer_order)
+    judge, numbers_are = rankings.popitem()
+    return _AnswerList([column], [judge], numbers_are, None)
+
+
+def columns(verdicts: Verdicts) -> list[str]:
+    """Those that `pairs` takes the place of."""
+    return verdicts.answers + verdicts.judges
+
+
+def pairs(verdicts: Verdicts, raw: Columns) -> list[tuple[object, object]]:
+    """Every better answer with every worse one, the best and the worst first. A tie gives none."""
+    if absent := [column for column in columns(verdicts) if column not in raw]:
+        raise refusal(absent[0], "is missing, though the first row has it.")
+    answers, merits = verdicts.judged(raw)
+    order = sorted(range(len(merits)), key=lambda index: -merits[index])
+    ranked = sorted(itertools.combinations(order, 2), key=lambda two: (-merits[two[0]], merits[two[1]]))
+    return [(answers[better], answers[worse]) for better, worse in ranked if merits[better] > merits[worse]]

@@ -1,0 +1,56 @@
+"""Log-probs, scores and samples from a model.
+
+    policy = workers.prepare(models.load_policy(flags, tokenizer, workers))
+    policy(batch)        # (N, T) the log-prob of each answer token, 0 on padding
+    scorer(batch)        # (N,) a score for each sequence
+    models.sample(policy, workers, prompts, max_new_tokens)
+
+Each gives what stock transformers gives for one sequence at a time, without dropout. `.hf` is the transformers or peft
+model inside. Inputs and results live on the CPU: they are a few numbers a token, and the scripts need no devices.
+"""
+
+from plainrlhf.models._build import (
+    check_teacher,
+    frozen_copy,
+    is_scorer,
+    load_critic,
+    load_policy,
+    load_reference,
+    load_reward_model,
+    load_scorer,
+    load_tokenizer,
+    reads_ids_of,
+)
+from plainrlhf.models._drawing import Sampling
+from plainrlhf.models._flags import Flags
+from plainrlhf.models._loading import merged
+from plainrlhf.models._model import Model
+from plainrlhf.models._policy import Policy
+from plainrlhf.models._routers import balance_routers
+from plainrlhf.models._sampling import sample, sample_answers, sample_episodes, sampler_gap, tail_kl
+from plainrlhf.models._scorer import Scorer
+
+__all__ = [
+    "Flags",
+    "Model",
+    "Policy",
+    "Sampling",
+    "Scorer",
+    "balance_routers",
+    "check_teacher",
+    "frozen_copy",
+    "is_scorer",
+    "load_critic",
+    "load_policy",
+    "load_reference",
+    "load_reward_model",
+    "load_scorer",
+    "load_tokenizer",
+    "merged",
+    "reads_ids_of",
+    "sample",
+    "sample_answers",
+    "sample_episodes",
+    "sampler_gap",
+    "tail_kl",
+]

@@ -1,0 +1,152 @@
+"""Attention over segments of different lengths, as one call: FlashAttention on a GPU, and its twin on a CPU.
+
+Shapes: M queries and K keys in all, R rows being sampled, S slots in the cache, A query heads, G key heads,
+and D their size.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def _has_flash(tensor: Tensor) -> bool:
+    return tensor.device.type != "cpu"
+
+
+def causal(
+    query: Tensor, key: Tensor, value: Tensor, edges: Tensor, key_edges: Tensor, longest: int, window: int, scale: float
+) -> Tensor:
+    """(M, A, D) over (K, G, D), segment by segment. A segment's last query sees its last key, and a window ends there.
+
+    So keys that stand before a segment's own are seen by all its queries, which is how answers share a prompt.
+    """
+    if not _has_flash(query):
+        return _cpu_forward(query, key, value, edges, key_edges, window, scale)[0]
+    options = {"scale": scale}
+    if window:
+        options |= {"window_size_left": window - 1, "window_size_right": 0}
+    # What torch.nn.attention.varlen calls. That one's arguments differ from release to release.
+    return _aten._flash_attention_forward(
+        query, key, value, edges, key_edges, longest, longest, 0.0, True, False, **options
+    )[0]
+
+
+class Cached:
+    """One new query for each of some slots, over the `lengths` keys in its slot, or the last `window` of them."""
+
+    def __init__(self, slots: Tensor, lengths: Tensor, window: int, count: int, room: int) -> None:
+        first = (lengths - (window or room)).clamp(min=0)
+        if _has_flash(slots):
+            self._starts = F.pad(slots * room + first, (0, 1), value=count * room).int()
+            self._used = (lengths - first).int()
+            self._edges = torch.arange(len(slots) + 1, device=slots.device).int()
+            return
+        columns = torch.arange(max(lengths.tolist()))
+        self._slots = slots
+        self._gathers = 2 * len(slots) < count  # else reading idle slots too beats copying
+        self._visible = ((first[:, None] <= columns) & (columns < lengths[:, None]))[:, None, None]
+        if not self._gathers:
+            self._visible = self._visible.new_ones(count, 1, 1, len(columns)).index_copy_(0, slots, self._visible)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """(R, A, D) over (S, room, G, D). The heads that share a key go in as that many queries, so it is read once."""
+        grouped = query.unflatten(1, (keys.shape[2], -1))  # (R, G, A / G, D)
+        if not _has_flash(query):
+            return self._on_cpu(grouped, keys, values, scale).flatten(1, 2)
+        share = grouped.shape[2]
+        room = keys.shape[1]
+        inputs = grouped.transpose(1, 2).flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1)
+        output = _aten._flash_attention_forward(
+            *inputs,
+            self._edges * share,
+            self._starts,
+            share,
+            room,
+            0.0,
+            False,
+            False,
+            scale=scale,
+            seqused_k=self._used,
+        )[0]
+        return output.unflatten(0, (-1, share)).transpose(1, 2).flatten(1, 2)
+
+    def _on_cpu(self, grouped: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        rows = self._slots if self._gathers else slice(None)
+        keys, values = (each[rows, : self._visible.shape[-1]].transpose(1, 2) for each in (keys, values))
+        if not self._gathers:
+            grouped = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, self._slots, grouped)
+        output = F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
+        return output if self._gathers else output[self._slots]
+
+
+def _segments(
+    edges: Tensor, key_edges: Tensor, window: int, like: Tensor
+) -> Iterator[tuple[slice, slice, dict[str, object]]]:
+    """Each segment's queries and keys, and its mask as options for torch's CPU kernel."""
+    for own, seen in zip(itertools.pairwise(edges.tolist()), itertools.pairwise(key_edges.tolist()), strict=True):
+        queries = own[1] - own[0]
+        keys = seen[1] - seen[0]
+        mask = None
+        if queries != keys or 0 < window < keys:
+            hidden = like.new_full((queries, keys), -torch.inf)
+            mask = hidden.triu(keys - queries + 1)
+            if window:
+                mask = mask + hidden.tril(keys - queries - window)
+        yield slice(*own), slice(*seen), {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask}
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+@torch.library.custom_op("plainrlhf::attention", mutates_args=())
+def _cpu_forward(
+    query: Tensor, key: Tensor, value: Tensor, edges: Tensor, key_edges: Tensor, window: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    outputs = _empty_outputs(query)
+    for own, seen, options in _segments(edges, key_edges, window, query):
+        inputs = map(_heads_first, (query[own], key[seen], value[seen]))
+        parts = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, scale=scale, **options)
+        for output, part in zip(outputs, parts, strict=True):
+            output[own] = part[0].transpose(0, 1)
+    return outputs
+
+
+@torch.library.custom_op("plainrlhf::attention_backward", mutates_args=())
+def _cpu_backward(grad: Tensor, saved: list[Tensor], window: int, scale: float) -> list[Tensor]:
+    query, key, value, edges, key_edges, output, logsumexp = saved
+    grads = _empty_grads(grad, saved)
+    for own, seen, options in _segments(edges, key_edges, window, query):
+        inputs = map(_heads_first, (grad[own], query[own], key[seen], value[seen], output[own], logsumexp[own]))
+        parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, scale=scale, **options)
+        for whole, rows, part in zip(grads, (own, seen, seen), parts, strict=True):
+            whole[rows] = part[0].transpose(0, 1)
+    return grads
+
+
+def _empty_outputs(query: Tensor, *unused: object) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _empty_grads(grad: Tensor, saved: list[Tensor], *unused: object) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in saved[:3]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
+    return *_cpu_backward(grad, list(ctx.saved_tensors), *ctx.settings), None, None, None, None
+
+
+_cpu_forward.register_fake(_empty_outputs)
+_cpu_backward.register_fake(_empty_grads)
+_cpu_forward.register_autograd(_differentiate, setup_context=_save)

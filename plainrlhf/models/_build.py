@@ -1,0 +1,114 @@
+"""The models that scripts ask for by role."""
+
+import copy
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import transformers
+from torch import nn
+
+from plainrlhf import console, data
+from plainrlhf.data import Tokenizer
+from plainrlhf.models import _loading
+from plainrlhf.models._flags import Flags
+from plainrlhf.models._model import Model
+from plainrlhf.models._policy import Policy
+from plainrlhf.models._scorer import Scorer
+from plainrlhf.parallel import Workers
+
+_Model = TypeVar("_Model", bound=Model)
+
+
+def load_tokenizer(flags: Flags) -> Tokenizer:
+    return data.load_tokenizer(flags.model, "--model", flags.chat_template, flags.trust_remote_code)
+
+
+def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
+    hf = _loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
+    return Policy(hf, tokenizer, workers.compute_dtype)
+
+
+def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
+    """A classifier to train. It and its tokenizer get a pad token that ends no text, if they have none."""
+    tokenizer.use_distinct_pad()
+    hf = _loading.load(flags.model, "--model", "SEQ_CLS", flags, tokenizer, workers)
+    return Scorer(hf, tokenizer, workers.compute_dtype)
+
+
+def load_reference(
+    name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model"
+) -> Policy:
+    """A frozen policy that reads another's ids. `flag` is for messages."""
+    if not _has_same_vocabulary(data.load_tokenizer(name, flag, trust_remote_code=flags.trust_remote_code), tokenizer):
+        raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
+    hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True)
+    return Policy(hf, tokenizer, workers.compute_dtype)
+
+
+def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> None:
+    """Two distributions can only be compared if each id means the same in both, the added ones too."""
+    if not name:
+        raise console.UserError("There is no teacher. Add --teacher MODEL.")
+    theirs = data.load_tokenizer(name, "--teacher", trust_remote_code=flags.trust_remote_code).hf.get_vocab()
+    if unshared := sorted({token for token, _ in theirs.items() ^ tokenizer.hf.get_vocab().items()}):
+        raise console.UserError(
+            f"--teacher {name} has another vocabulary than --model: {len(unshared):,} tokens differ, such as "
+            f"{unshared[0]!r}. Name a model of its family. If only chat tokens differ, add --chat-template {name}."
+        )
+
+
+def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+    """But for added tokens at the end of one."""
+    smaller, larger = sorted((one.hf, other.hf), key=len)
+    differing = smaller.get_vocab().items() ^ larger.get_vocab().items()
+    return differing <= larger.get_added_vocab().items()
+
+
+def reads_ids_of(model: Policy, other: Policy) -> bool:
+    fits = len(other.tokenizer.hf) <= model.vocabulary_size
+    return fits and _has_same_vocabulary(model.tokenizer, other.tokenizer)
+
+
+def is_scorer(flags: Flags) -> bool:
+    """Is it a classifier, or an adapter that makes one?"""
+    if adapter := transformers.utils.find_adapter_config_file(flags.model):
+        return json.loads(Path(adapter).read_text("utf-8")).get("task_type") == "SEQ_CLS"
+    config = transformers.AutoConfig.from_pretrained(flags.model, trust_remote_code=flags.trust_remote_code)
+    return _loading.is_classifier(config)
+
+
+def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
+    """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
+    own = data.load_tokenizer(name, "--value-model", trust_remote_code=flags.trust_remote_code)
+    smaller, larger = sorted((tokenizer, own), key=lambda each: len(each.hf))
+    if not smaller.hf.get_vocab().items() <= larger.hf.get_vocab().items():
+        raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
+    hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, larger, workers)
+    critic = Scorer(hf, tokenizer, workers.compute_dtype)
+    if not critic.is_decoder:
+        raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
+    return critic
+
+
+def load_reward_model(name: str, label: str | None, flags: Flags, workers: Workers) -> Scorer:
+    """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
+    own = data.load_tokenizer(name, "--reward-model", trust_remote_code=flags.trust_remote_code)
+    hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True)
+    labels = {str(each): index for index, each in hf.config.id2label.items()}
+    if label not in labels and (label is not None or len(labels) > 1):
+        raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
+    scorer = Scorer(hf, own, workers.compute_dtype)
+    if label is not None:
+        scorer.label = labels[label]
+    return scorer
+
+
+def frozen_copy(model: _Model) -> _Model:
+    """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
+    shared: dict[int, object] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    if getattr(model.hf, "awaits_sharding", False) and not model.is_sharded:
+        # Each will be copied shard by shard, so the host needs no second one.
+        shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+    shared[id(model.tokenizer)] = model.tokenizer
+    return copy.deepcopy(model, shared).requires_grad_(False).eval()

@@ -1,0 +1,35 @@
+"""The flags that say which model, and which of its weights are trained."""
+
+import os
+from dataclasses import dataclass, field
+
+from plainrlhf.console import Positive, Whole
+
+
+@dataclass
+class Flags:
+    """The model, and which of its weights are trained."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hub id or a folder: a full model, or a LoRA adapter to train further."""
+    chat_template: str | None = None
+    """A Jinja file, or another model whose template to use. Tokens that it needs are added."""
+    lora_rank: Whole = 0
+    """Train a LoRA adapter of this rank instead of all weights."""
+    lora_alpha: Positive | None = None
+    """The adapter's output is scaled by this over its rank. Twice the rank by default."""
+    lora_targets: list[str] = field(default_factory=list)
+    """The layers to adapt, as in: q_proj v_proj. All linear layers by default."""
+    merge_lora: bool = False
+    """Save the merged model instead of the adapter."""
+    load_in_4bit: bool = False
+    """QLoRA: keep the frozen weights in 4 bits. Needs bitsandbytes."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass: less memory, about a third more time."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
+
+    @property
+    def uses_lora(self) -> bool:
+        """As far as is known without the Hub: a new adapter is asked for, or --model is an adapter's folder."""
+        return bool(self.lora_rank) or os.path.isfile(os.path.join(self.model, "adapter_config.json"))

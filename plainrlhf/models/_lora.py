@@ -1,0 +1,165 @@
+"""LoRA: a new adapter or a saved one, on any family's layers."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import transformers
+from torch import Tensor, nn
+
+from plainrlhf import data
+from plainrlhf.console import UserError
+from plainrlhf.models._flags import Flags
+
+if TYPE_CHECKING:  # peft takes seconds to import
+    from peft import LoraConfig, PeftModel
+    from transformers import PreTrainedModel
+
+HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|pooler|classification_head)\.")
+_PREFIX = "base_model.model."  # of a weight's name in an adapter's file
+
+
+def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data.Tokenizer) -> PeftModel:
+    import peft
+
+    # The experts of an MoE layer are stacked in one parameter, which peft addresses apart from modules.
+    stacked = [name for name, weight in model.named_parameters() if weight.ndim == 3]
+    experts = {".".join(name.split(".")[-2:]) for name in stacked if name.endswith(tuple(flags.lora_targets))}
+    modules = [target for target in flags.lora_targets if _matches(model, target)]
+    for target in flags.lora_targets:
+        if target not in modules and not any(name.endswith(target) for name in stacked):
+            known = sorted({name.split(".")[-1] for name, layer in model.named_modules() if hasattr(layer, "weight")})
+            raise UserError(f"--lora-targets: no layer is called {target}. The layers are: {' '.join(known)}.")
+    config = peft.LoraConfig(
+        task_type=task,
+        r=flags.lora_rank,
+        lora_alpha=flags.lora_alpha or 2 * flags.lora_rank,
+        target_modules=_adaptable(model, modules if flags.lora_targets else _linear_layers(model)),
+        target_parameters=sorted(experts) or None,
+        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2's
+    )
+    return _wrapped(model, config, tokenizer.unseen_ids)
+
+
+def saved_adapter(
+    model: PreTrainedModel, adapter: str, task: str, flags: Flags, tokenizer: data.Tokenizer, frozen: bool
+) -> tuple[PeftModel, list[str]]:
+    """Also gives the names of the weights that came with it."""
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(adapter)
+    if not isinstance(config, peft.LoraConfig) or (task == "CAUSAL_LM" and config.task_type == "SEQ_CLS"):
+        raise UserError(f"{adapter} is not a LoRA adapter of a language model.")
+    is_main_model = not frozen and adapter in (flags.model, str(Path(flags.model).resolve()))
+    has_other_shape = flags.lora_rank not in (0, config.r) or flags.lora_alpha not in (None, config.lora_alpha)
+    if is_main_model and (has_other_shape or flags.lora_targets):
+        raise UserError(f"--model is an adapter of rank {config.r}. Drop the --lora- flags.")
+    config.task_type = task
+    config.inference_mode = False
+    if isinstance(config.target_modules, set | list):
+        config.target_modules = _adaptable(model, sorted(config.target_modules))
+
+    saved = _renamed(peft.load_peft_weights(adapter, device="cpu"), model)
+    has_own_embeddings = _load_embeddings(model, saved)
+    model = _wrapped(model, config, [] if frozen else tokenizer.unseen_ids)
+    model.has_own_embeddings = has_own_embeddings  # which then have to be saved with it
+    fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
+        raise UserError(f"{adapter} does not fit its base model: {absent[0]} is missing.")
+    peft.set_peft_model_state_dict(model, fresh | saved)  # what it lacks, such as a new score head, keeps its start
+    return model, list(saved)
+
+
+def _wrapped(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> PeftModel:
+    import peft
+
+    if _adapts_embeddings(model, config):  # then it reaches every token, and peft refuses single rows beside that
+        unseen_ids = []
+    config.trainable_token_indices = _token_rows(model, config.trainable_token_indices, unseen_ids)
+    if heads := {name.split(".")[0] for name, _ in model.named_parameters() if HEAD.match(name)}:
+        config.modules_to_save = sorted(heads.union(config.modules_to_save or []))
+    return peft.get_peft_model(model, config)
+
+
+def _matches(model: nn.Module, target: str) -> dict[str, nn.Module]:
+    """The layers that peft takes a target to mean."""
+    return {name: layer for name, layer in model.named_modules() if f".{name}".endswith(f".{target}")}
+
+
+def _adaptable(model: PreTrainedModel, targets: list[str]) -> list[str]:
+    """peft refuses a match that is no plain layer, such as one in a vision tower. So the others are named in full."""
+    kinds = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, transformers.pytorch_utils.Conv1D)
+    kept: list[str] = []
+    for target in targets:
+        matches = _matches(model, target)
+        plain = [name for name, layer in matches.items() if isinstance(layer, kinds)]
+        if len(plain) == len(matches):
+            kept.append(target)
+        elif plain:
+            kept += plain
+        else:
+            block = next(iter(matches.values()))
+            inside = [name for name, layer in block.named_children() if isinstance(layer, kinds)]
+            known = " ".join(inside or _linear_layers(model))
+            raise UserError(f"--lora-targets: {target} is no linear layer. Name some of: {known}.")
+    return kept
+
+
+def _linear_layers(model: PreTrainedModel) -> list[str]:
+    """Their names within a block, without any head's."""
+    head = model.get_output_embeddings()
+    linear = (nn.Linear, transformers.pytorch_utils.Conv1D)
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, linear) and layer is not head]
+    return sorted({re.sub(r".*\.\d+\.", "", name) for name in layers if not HEAD.search(f"{name}.")})
+
+
+def _renamed(saved: dict[str, Tensor], model: PreTrainedModel) -> dict[str, Tensor]:
+    """A multimodal model's classes differ in whether their layers stand under `language_model`."""
+    if not hasattr(model.base_model, "language_model"):
+        return {key.replace(".model.language_model.", ".model."): value for key, value in saved.items()}
+    if any(".language_model." in key for key in saved):
+        return saved
+    return {key.replace(f"{_PREFIX}model.", f"{_PREFIX}model.language_model."): value for key, value in saved.items()}
+
+
+def _embedding_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The input's and, in a language model, the output's."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {name: layer for name, layer in model.named_modules() if layer in layers}
+
+
+def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor]) -> bool:
+    """Did the adapter bring whole embeddings or a whole head? They may be padded to another size than the base's."""
+    has_brought = False
+    for name in _embedding_layers(model):
+        for inner in ("", ".base_layer", ".token_adapter.base_layer"):  # as peft wraps the layer
+            if (weight := saved.get(f"{_PREFIX}{name}{inner}.weight")) is not None:
+                if len(weight) != len(model.get_submodule(name).weight):
+                    model.resize_token_embeddings(len(weight), mean_resizing=False)
+                model.get_submodule(name).weight.data.copy_(weight)
+                has_brought = True
+    return has_brought
+
+
+def _adapts_embeddings(model: PreTrainedModel, config: LoraConfig) -> bool:
+    if isinstance(config.target_modules, str):  # a pattern
+        return False
+    return any(_matches(model, target).keys() & _embedding_layers(model) for target in config.target_modules or [])
+
+
+def _token_rows(
+    model: PreTrainedModel, earlier: list[int] | dict[str, list[int]] | None, unseen_ids: list[int]
+) -> list[int] | dict[str, list[int]] | None:
+    """The embedding rows that an adapter trains: LoRA alone cannot teach tokens that the model never saw."""
+    if isinstance(earlier, dict):
+        earlier = next(iter(earlier.values()))
+    if not (rows := earlier or unseen_ids):
+        return None
+    if not set(unseen_ids) <= set(rows):
+        raise UserError("--chat-template needs tokens that this adapter cannot take on. Start from the merged model.")
+    head = model.get_output_embeddings()
+    if head is None or head.weight is model.get_input_embeddings().weight:  # peft follows a tie by itself
+        return rows
+    return dict.fromkeys(_embedding_layers(model), rows)

@@ -1,0 +1,171 @@
+"""The fast path: a batch as one row without padding, in which sequences with the same prompt share it.
+
+    [prompt][chosen][rejected][another prompt and its only answer]...
+
+A prompt with its first answer is a segment. So is each other answer, which sees that prompt and itself. The layout is
+worked out on the host, so that nothing here waits for the device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from plainrlhf.models import _attention
+from plainrlhf.records import Batch
+
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Tensor]  # a layer, query, key, value and scale
+_LENGTH_STEP = 128  # a compiled layer is given the longest segment in these steps, so that it seldom changes
+
+
+def send(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """To the device, without a host sync."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+class Segments:
+    """`lengths` are the segments' own tokens. `prompts` says where in the row the others that each one sees stand."""
+
+    def __init__(self, lengths: list[int], prompts: list[range], device: torch.device) -> None:
+        edges = np.cumsum([0, *lengths])
+        seen = [
+            np.r_[prompt.start : prompt.stop, start:end]
+            for prompt, (start, end) in zip(prompts, itertools.pairwise(edges), strict=True)
+        ]
+        self._edges = send(edges, device, torch.int32)
+        self._key_edges = send(np.cumsum([0, *map(len, seen)]), device, torch.int32)
+        self._seen = send(np.concatenate(seen), device) if any(prompts) else None
+        self._longest = math.ceil(max(map(len, seen)) / _LENGTH_STEP) * _LENGTH_STEP
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self._seen is not None:
+            key = key.index_select(0, self._seen)
+            value = value.index_select(0, self._seen)
+        return _attention.causal(query, key, value, self._edges, self._key_edges, self._longest, window(layer), scale)
+
+
+def run(trunk: transformers.PreTrainedModel, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    """The last hidden states of one packed row. `attend` does every layer's attention."""
+    no_mask = torch.empty(1, 1, 1, 1, device=ids.device)  # given a 4-d mask, transformers builds none
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": no_mask}
+    return trunk(**inputs, use_cache=False, packed_attend=attend).last_hidden_state[0]
+
+
+class _Segment(NamedTuple):
+    ids: np.ndarray
+    positions: np.ndarray
+    prompt: range  # where in the packed row it sees a prompt that is not its own
+
+
+def _pack(batch: Batch, is_read: np.ndarray) -> tuple[list[_Segment], np.ndarray]:
+    """The segments, and where each of the batch's tokens stands in the packed row: (N, L)."""
+    ids = batch.input_ids.numpy()
+    columns = np.arange(ids.shape[1])
+    answer_starts = batch.scored.numpy().argmax(1)
+    ends = ((columns + 1) * is_read).max(1)  # what follows the last wanted position changes nothing
+    rows_by_prompt = defaultdict(list)
+    for row, start in enumerate(answer_starts):
+        rows_by_prompt[ids[row, :start].tobytes()].append(row)
+
+    segments = []
+    places = np.zeros_like(ids)
+    length = 0  # of the packed row so far
+    for rows in rows_by_prompt.values():
+        prompt_place = length
+        for row in rows:
+            start = 0 if row == rows[0] else answer_starts[row]  # the first holds the prompt for all
+            end = max(ends[row], answer_starts[row])
+            places[row, :start] = prompt_place + columns[:start]
+            places[row, start:end] = length + columns[: end - start]
+            if end > start:
+                prompt = range(prompt_place, prompt_place + start)
+                segments.append(_Segment(ids[row, start:end], columns[start:end], prompt))
+                length += end - start
+    return segments, places
+
+
+def hidden_states(trunk: transformers.PreTrainedModel, batch: Batch, wanted: Tensor) -> Tensor:
+    """The last hidden states at the positions marked in `wanted` (N, L), in reading order: (M, H)."""
+    device = trunk.device
+    segments, places = _pack(batch, wanted.numpy())
+    read = places[wanted.numpy()]
+    ids = send(np.concatenate([each.ids for each in segments]), device)
+    positions = send(np.concatenate([each.positions for each in segments]), device)
+    layout = Segments([len(each.ids) for each in segments], [each.prompt for each in segments], device)
+    with _last_mlp_only_at(trunk, send(np.unique(read), device), len(ids)):
+        states = run(trunk, ids, positions, layout.attend)
+    return states.index_select(0, send(read, device))
+
+
+@contextlib.contextmanager
+def _last_mlp_only_at(trunk: transformers.PreTrainedModel, places: Tensor, length: int) -> Iterator[None]:
+    """No attention follows the last MLP, so it can skip the positions that nobody reads."""
+    mlp: Any = getattr(getattr(trunk, "layers", [None])[-1], "mlp", None)
+    # Recomputing would miss the hooks, and a compiled layer would be compiled again for them.
+    if not hasattr(mlp, "down_proj") or trunk.is_activation_checkpointing or "forward" in vars(trunk.layers[-1]):
+        yield
+        return
+
+    def select(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].index_select(1, places)
+
+    def spread(layer: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        return outputs.new_zeros(1, length, outputs.shape[2]).index_copy(1, places, outputs)
+
+    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
+        yield
+
+
+def enable(model: transformers.PreTrainedModel) -> bool:
+    """Switch a model to the attention below, unless it has layers that mix positions in some other way."""
+    config = model.config.get_text_config()
+    only_attention = set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
+    convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    is_plain = only_attention and not convolves and not getattr(config, "attention_chunk_size", None)
+    if not is_plain or model.config._attn_implementation not in ("sdpa", "packed_sdpa"):
+        return False
+    transformers.AttentionInterface.register("packed_sdpa", _dispatch)
+    transformers.AttentionMaskInterface.register("packed_sdpa", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("packed_sdpa")
+    return model.config._attn_implementation == "packed_sdpa"
+
+
+def window(layer: Any) -> int:
+    """An attention layer's sliding window, or 0. It is read from the config, as transformers' own masks are."""
+    if not hasattr(layer, "packed_window"):  # kept, or a compiled layer would depend on its own number
+        layer.packed_window = getattr(layer.config, "sliding_window", None) or 0
+        layer_types = getattr(layer.config, "layer_types", None)
+        if layer_types and layer_types[layer.layer_idx] != "sliding_attention":
+            layer.packed_window = 0
+    return layer.packed_window
+
+
+def _dispatch(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    attend = options.pop("packed_attend", None)
+    if attend is None:  # a plain padded call
+        return transformers.AttentionInterface()["sdpa"](layer, query, key, value, attention_mask, **options)
+    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise ValueError("its attention has caps, sinks or biases")
+    size = query.shape[-1]
+    missing = size - value.shape[-1]  # latent attention's values are narrower than its keys
+    if missing:
+        value = F.pad(value, (0, missing))
+    # Under autocast, RoPE and norms leave some of them in fp32. Each becomes (tokens, heads, size).
+    dtype = min(query.dtype, value.dtype, key=lambda each: each.itemsize)
+    inputs = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
+    output = attend(layer, *inputs, options.get("scaling") or size**-0.5)[None]
+    if missing:
+        output = output[..., :-missing]
+    return output, None

@@ -1,0 +1,152 @@
+"""A causal language model, read at the answer's positions.
+
+Shapes: N sequences, T tokens in the longest answer, M answer tokens in all, H hidden size, V tokens in the vocabulary.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from plainrlhf import parallel
+from plainrlhf.models import _head, _plain_sampler
+from plainrlhf.models._drawing import Sampled, Sampling
+from plainrlhf.models._model import Model, at_positions, before_answer, by_answer
+from plainrlhf.models._packing import send
+from plainrlhf.models._probe import Probe
+from plainrlhf.models._slots import Slots
+from plainrlhf.records import Batch
+
+_LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
+_MAX_SLOTS = 1024  # each has a row of logits
+_TOKENS_BETWEEN_SYNCS = 16
+
+
+class Policy(Model):
+    entry_points = ("choose_paths", "generate", "_features")
+    sampler = "plain"  # or "slots", or "graphs"
+    _knows_head = False  # does `logits` do what the model's own head does?
+    _pick: _head.Pick = staticmethod(_head.pick_in_place)
+
+    def _choose(self, probe: Probe) -> None:
+        self._knows_head = probe.head()
+        self._pick = probe.pick()
+        if self._knows_head:
+            super()._choose(probe)
+        self.sampler = probe.sampler() if self.packed else "plain"
+
+    def forward(
+        self,
+        batch: Batch,
+        temperature: float = 1.0,
+        return_states: bool = False,
+        of_logits: Callable[..., Tensor] | None = None,
+        beside: Policy | None = None,
+        routing: bool = False,
+    ) -> Tensor | tuple[Tensor, ...]:
+        """The log-prob of each answer token, 0 on padding: (N, T). Then, in a tuple, whichever of these are asked for:
+
+        - with `return_states`, the states that predict the tokens: (N, T, H);
+        - `of_logits(logits)`, which turns (M, V) into (M, ...) and has gradients: (N, T, ...). It gets fp32 logits over
+          the temperature, a chunk at a time. With `beside`, a second policy, it also gets that one's, as constants.
+        """
+        if routing:
+            return self._routing(batch)
+        if beside is not None and not of_logits:
+            raise ValueError("`beside` names a second model for `of_logits`, which is missing")
+        targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
+        with self.autocast():
+            others = [] if beside is None else [parallel.Workers.unwrap(beside)._as_constant(batch)]
+            states, features = self._predict(batch)
+            own = _head.Source(features, self.logits if self._knows_head else torch.clone)  # `_pick` overwrites logits
+            size = self._chunk_size(bool(of_logits), bool(others))
+            results = _head.read_in_chunks([own, *others], targets, size, self._pick, temperature, of_logits)
+        outputs = [by_answer(each.cpu(), batch) for each in results]
+        if return_states:
+            outputs.insert(1, by_answer(states.float(), batch))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _chunk_size(self, has_function: bool, has_second_model: bool) -> int:
+        """In tokens. A function of the logits makes copies of them, and one of two models' logits makes many."""
+        device = self.core.device
+        is_large_card = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**34
+        logits = _LOGITS_PER_CHUNK
+        if is_large_card and not has_function:
+            logits *= 4
+        if has_second_model and not is_large_card:
+            logits //= 4
+        return max(1, logits // self.vocabulary_size)
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The states before the answer tokens, (M, H), and what the head takes: the same, or the finished logits."""
+        wanted = before_answer(batch)
+        if self._knows_head:
+            states = self.hidden(batch, wanted)
+            return states, states
+        output = self.core(**self.inputs(batch), use_cache=False, output_hidden_states=True)
+        return at_positions(output.hidden_states[-1], wanted), at_positions(output.logits, wanted)
+
+    def _features(self, batch: Batch) -> Tensor:
+        return self._predict(batch)[1]
+
+    @torch.no_grad()
+    def _as_constant(self, batch: Batch) -> _head.Source:
+        """For another model's chunks. They are read outside our own forward pass, where FSDP has sharded the head."""
+        known_ids = batch.input_ids.clamp(max=self.vocabulary_size - 1)  # the other's padding may be longer
+        features = self._features(dataclasses.replace(batch, input_ids=known_ids))
+        if not self._knows_head:
+            return _head.Source(features, torch.detach)
+        layer = self.core.get_output_embeddings()
+        weights = {name: parallel.unsharded(each.detach()) for name, each in layer.named_parameters()}
+        whole_layer = functools.partial(torch.func.functional_call, layer, weights)
+        return _head.Source(features, functools.partial(self.logits, layer=whole_layer))
+
+    def logits(self, states: Tensor, layer: _head.Head | None = None) -> Tensor:
+        """(M, H) to (M, V). Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
+        config = self.config
+        logits = (layer or self.core.get_output_embeddings())(states)
+        scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+    @torch.no_grad()
+    def generate(
+        self, prompts: list[list[int]], draws: Tensor, sampling: Sampling, cache_tokens: int | None = None
+    ) -> Sampled:
+        """Turn uniform draws (N, T) into tokens. The KV cache holds `cache_tokens`.
+
+        A sample depends on its prompt and its draws alone, and the model's generation config has no say. transformers'
+        continuous batching cannot promise that, since it draws for all the sequences of a pass at once.
+        """
+        longest = max(map(len, prompts)) + draws.shape[1]
+        is_plain = self.sampler == "plain" or not self.can_pack(longest)
+        fitting = (cache_tokens or self._cache_tokens(is_plain)) // longest
+        at_once = max(1, min(fitting, len(prompts), _MAX_SLOTS))
+        with torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext():
+            if is_plain:
+                return _plain_sampler.generate(self, prompts, draws, sampling, at_once)
+            check_every = 1 if self.core.device.type == "cpu" else min(_TOKENS_BETWEEN_SYNCS, draws.shape[1])
+            return Slots(self, prompts, draws, sampling, at_once).run(check_every, graphs=self.sampler == "graphs")
+
+    def _cache_tokens(self, is_plain: bool) -> int:
+        """Half of a card's free memory. The plain sampler also reads that many tokens in one pass, so it gets fewer."""
+        if self.core.device.type == "cpu":
+            return 2**14
+        if is_plain or self.free_memory() == math.inf:
+            return 2**16
+        return int(self.free_memory() / 2 / self.cache_bytes_per_token())
+
+    def cache_bytes_per_token(self) -> int:
+        heads = self._size("num_attention_heads")
+        head_size = self._size("qk_head_dim") or self._size("head_dim") or self._size("hidden_size") // heads
+        of_a_layer = 2 * (self._size("num_key_value_heads") or heads) * head_size * self.compute_dtype.itemsize
+        return self._size("num_hidden_layers") * of_a_layer

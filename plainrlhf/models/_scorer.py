@@ -1,0 +1,50 @@
+"""A sequence classifier, read as one number: a reward model, or a critic.
+
+Shapes: N sequences, T tokens in the longest answer.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from plainrlhf import console
+from plainrlhf.models._model import Model, before_answer, by_answer
+from plainrlhf.models._probe import Probe
+from plainrlhf.records import Batch
+
+
+class Scorer(Model):
+    label = 0  # whose logit is the score
+    gives_probability = False
+
+    @property
+    def is_decoder(self) -> bool:
+        return hasattr(self.core, "score")
+
+    def _choose(self, probe: Probe) -> None:
+        if self.is_decoder:
+            super()._choose(probe)
+        else:
+            console.say(f"{self.core.config.model_type} is an encoder: using plain padding and its own pooling.")
+
+    def forward(self, batch: Batch, per_token: bool = False, routing: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        """The score at each sequence's last token, (N,). Or, as a critic, before each answer token, (N, T)."""
+        if routing:
+            return self._routing(batch)
+        with self.autocast():
+            if not self.is_decoder:
+                return self._read(self.core(**self.inputs(batch)).logits)
+            if per_token:
+                return by_answer(self._score_at(batch, before_answer(batch)), batch)
+            is_last = torch.arange(batch.input_ids.shape[1]) == batch.attention_mask.sum(1, keepdim=True) - 1
+            return self._score_at(batch, is_last)
+
+    def _score_at(self, batch: Batch, wanted: Tensor) -> Tensor:
+        return self._read(self.core.score(self.hidden(batch, wanted)))
+
+    def _read(self, logits: Tensor) -> Tensor:
+        scores = logits.float()
+        if self.gives_probability:
+            scores = scores.softmax(1) if scores.shape[1] > 1 else scores.sigmoid()
+        return scores[:, self.label].cpu()

@@ -1,0 +1,33 @@
+"""fp16 loses small gradients, so its loss is scaled up for the backward pass."""
+
+import torch
+from torch import Tensor
+
+
+class LossScaler:
+    """torch's scaler, without its `step`. The scale adapts to a gradient when it is next needed."""
+
+    def __init__(self, device: torch.device, enabled: bool) -> None:
+        self._inner = torch.amp.GradScaler(device.type, 2.0**10, enabled=enabled)
+        self._has_news = False
+
+    def scale(self, loss: Tensor) -> Tensor:
+        self._adapt()
+        return self._inner.scale(loss)
+
+    def unscale(self, optimizer: torch.optim.Optimizer) -> None:
+        self._inner.unscale_(optimizer)
+        self._has_news = True
+
+    def state_dict(self) -> dict[str, float]:
+        self._adapt()
+        return self._inner.state_dict()
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        if state:
+            self._inner.load_state_dict(state)
+
+    def _adapt(self) -> None:
+        if self._has_news:
+            self._inner.update()
+            self._has_news = False

@@ -1,0 +1,58 @@
+"""--keep-best: the model that did best in an evaluation, in best/."""
+
+import shutil
+
+from plainrlhf.console import UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.runtime import _health, _saving, _weights, _written
+from plainrlhf.runtime._folder import Folder
+from plainrlhf.runtime._health import Line
+from plainrlhf.runtime._outputs import Outputs
+from plainrlhf.runtime._written import Json
+
+
+class Best:
+    """`inputs` are the fingerprints of the models and reward functions, on which a metric may depend."""
+
+    def __init__(self, folder: Folder, outputs: Outputs, inputs: list[str], workers: Workers) -> None:
+        self._path = folder.path / "best"
+        self._outputs = outputs
+        self._workers = workers
+        self._test = {"eval_data": folder.record["eval_data"], "inputs": inputs}
+        stored = workers.gather(_saving.json_if_ours(self._path / "best.json"))[0] or {}
+        # A stored best.json may name its metric alone.
+        self._last: Json = {"eval_data": folder.record.get("first_eval_data"), "inputs": inputs} | stored
+
+    def consider(self, metric: str, line: Line, step: int) -> None:
+        line = self._workers.gather(line)[0]  # all processes have to decide alike
+        if not (key := _health.eval_key(metric, line)):
+            known = ", ".join(key.removeprefix("eval/") for key in line if key.startswith("eval/"))
+            raise UserError(f"--keep-best {metric}: the evaluation has no such metric. It has: {known}.")
+        if (value := line[key]) is None:
+            return
+        test = self._test | {"metric": key}
+        is_same_test = all(self._last.get(name) == test[name] for name in test)
+        if not is_same_test or _health.merit(key, value) > _health.merit(key, self._last["value"]):
+            self._last = test | {"value": value, "step": step}
+            self._write(beats_the_last=is_same_test)
+
+    def _write(self, beats_the_last: bool) -> None:
+        """The best/ that is there goes only if it is ours and this model has beaten it."""
+        weights = self._outputs.whole_weights()
+        if not self._workers.is_main:
+            return
+        beaten = self._path.with_name(".best")
+        with _saving.staging(self._path.parent) as stage:
+            _weights.write_model(self._outputs.model, weights, stage)
+            written = _written.checksums(stage, _written.files_in(stage))
+            _saving.write_json(stage / "best.json", self._last | {"written": written})
+            shutil.rmtree(beaten, ignore_errors=True)
+            if self._path.exists():
+                if not _saving.is_as_written(self._path / "best.json"):
+                    _written.set_aside(self._path, "is not as we wrote it")
+                elif not beats_the_last:
+                    _written.set_aside(self._path, "was picked by another metric, reward or evaluation set")
+                else:
+                    self._path.rename(beaten)
+            _saving.publish_folder(stage, self._path)
+            shutil.rmtree(beaten, ignore_errors=True)

@@ -1,0 +1,96 @@
+"""Writing checkpoints, going on from one, and pruning the old ones."""
+
+import math
+from pathlib import Path
+
+from torch import Tensor
+
+from plainrlhf import console
+from plainrlhf.parallel import Workers
+from plainrlhf.runtime import _saving, _weights, _written
+from plainrlhf.runtime._folder import Folder
+from plainrlhf.runtime._outputs import Outputs
+from plainrlhf.runtime._progress import Progress
+from plainrlhf.runtime._saving import Checkpoint
+from plainrlhf.runtime._state import Kept
+from plainrlhf.runtime._written import Json
+
+
+class Checkpoints:
+    """Every process calls `write` and `restore`, since sharded tensors take them all."""
+
+    def __init__(self, folder: Folder, outputs: Outputs, kept: Kept, progress: Progress, workers: Workers) -> None:
+        self._folder = folder
+        self._outputs = outputs
+        self._kept = kept
+        self._progress = progress
+        self._workers = workers
+        self._keep = folder.record["flags"]["keep_checkpoints"]
+        self._saved_step = progress.at.step
+        self._not_ours: set[Path] = set()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._kept.restore(checkpoint.tensors, checkpoint.state.get("kept"))
+        self._workers.scaler.load_state_dict(checkpoint.state["scaler"])
+        console.say(f"resuming after step {self._saved_step}")
+
+    def most_to_add(self, every: int, total_steps: int) -> int:
+        """Beyond those that are there. An old one goes only after the next is written."""
+        if not every or self._saved_step == total_steps:
+            return 0
+        to_come = math.ceil(total_steps / every) - self._saved_step // every
+        held = len(_saving.checkpoints(self._folder.path))
+        return max(1, min(to_come, max(self._keep, 2) + 1 - held))
+
+    def write(self, log_sizes: dict[str, int], may_fail: bool = False) -> None:
+        if self._progress.at.step == self._saved_step:
+            return
+        tensors: dict[str, Tensor] = {}
+        state = {"run": self._folder.record, "log_sizes": log_sizes, "scaler": self._workers.scaler.state_dict()}
+        state["kept"] = self._kept.pack(tensors)
+        state |= self._progress.packed(tensors)
+        weights = self._outputs.whole_weights()
+        tensors = self._outputs.whole(tensors)
+        if self._workers.is_main:
+            try:
+                self._publish(state, weights, tensors)
+            except _saving.WriteError:
+                if not may_fail:
+                    raise
+                console.warn(
+                    f"the last checkpoint does not fit in {self._folder.path}, so this run cannot be made longer."
+                )
+            # The new weights have yet to give a finite gradient, so one that has must stay.
+            self.prune(at_least=3 if self._progress.skips.in_a_row else 2)
+        self._workers.gather(None)  # nobody exits, and so has the launcher kill the rest, before it is written
+        self._saved_step = self._progress.at.step
+
+    def _publish(self, state: Json, weights: dict[str, Tensor] | None, tensors: dict[str, Tensor]) -> None:
+        with _saving.staging(self._folder.path) as stage:
+            _weights.write_model(self._outputs.model, weights, stage)
+            _weights.write_tensors(tensors, stage / "state.safetensors")
+            written = _written.checksums(stage, _written.files_in(stage))
+            needed = {name: checksum for name, checksum in written.items() if name.endswith(".safetensors")}
+            _saving.write_json(stage / "state.json", state | {"checksums": needed, "written": written})
+            place = self._folder.path / f"checkpoint-{state['step']}"
+            if place.exists():
+                _written.set_aside(place, "is not this run's")
+            _saving.publish_folder(stage, place)
+
+    def prune(self, at_least: int = 1) -> None:
+        """Delete all but the newest."""
+        candidates = [path for path in _saving.checkpoints(self._folder.path) if path not in self._not_ours]
+        own = self._folder.record
+        for old in candidates[: -max(self._keep, at_least)]:
+            run = (_saving.json_if_ours(old / "state.json") or {}).get("run", own)  # the earliest name none
+            if run["id"] == own["id"] and _saving.is_as_written(old / "state.json"):
+                _saving.delete(old)
+            else:
+                self._not_ours.add(old)
+                console.warn(f"{old} is not as this run wrote it, so it is not deleted.")
+
+    def last_sound(self) -> Path | None:
+        """The weights after the last update gave no finite gradient, so only earlier ones are known to be sound."""
+        last_update = self._progress.at.step - self._progress.skips.in_a_row
+        earlier = [path for path in _saving.checkpoints(self._folder.path) if _saving.step_of(path) < last_update]
+        return next(reversed(earlier), None)

@@ -1,0 +1,183 @@
+"""The run folder: claiming it without overwriting anybody's files, and finding what there is to go on from."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import numpy as np
+
+from plainrlhf import console, data
+from plainrlhf.console import UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.runtime import _log, _record, _saving, _written
+from plainrlhf.runtime._batches import Batches
+from plainrlhf.runtime._past_runs import TRAINED_PROMPTS
+from plainrlhf.runtime._saving import Checkpoint
+from plainrlhf.runtime._written import Json
+
+_WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
+_WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+_WRITTEN += [TRAINED_PROMPTS]
+_KEEP_CHECKPOINTS = 2
+
+
+def made(output_dir: str | None, name: str, workers: Workers) -> Path:
+    """--output-dir, or runs/NAME-TIMESTAMP by the main process's clock."""
+    default = workers.gather(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")[0]
+    path = Path(output_dir or default).expanduser()
+    try:
+        str(path.resolve()).encode()
+        path.mkdir(parents=True, exist_ok=True)
+    except UnicodeError:
+        raise UserError(f"--output-dir {path}: models cannot be saved under a path that is not UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"--output-dir {path}: cannot make that folder ({error.strerror}).") from None
+    return path
+
+
+class Found(NamedTuple):
+    record: Json  # this run's, with what it takes over
+    checkpoint: Checkpoint | None = None  # to go on from
+    is_done: bool = False
+
+
+class Folder:
+    def __init__(self, path: Path, workers: Workers) -> None:
+        self.path = path
+        self.record: Json = {}  # what run.json holds
+        self._workers = workers
+        self._lock = filelock.FileLock(path.resolve() / ".lock", timeout=0, is_singleton=True)
+
+    def claim(self, record: Json, resume: bool, batches: Batches) -> Found:
+        """The main process looks, and tells the others what it found."""
+        outcome: Found | UserError = Found(record)
+        if self._workers.is_main:
+            try:
+                self._acquire()
+                outcome = self._look(record, resume, batches)
+            except UserError as refusal:
+                outcome = UserError(str(refusal))
+        outcome = self._workers.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            self.release()
+            raise outcome
+        if outcome.is_done:
+            self.release()
+        self.record = outcome.record
+        return outcome
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"--output-dir {self.path}: cannot write there ({error.strerror}).") from None
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def _look(self, record: Json, resume: bool, batches: Batches) -> Found:
+        best = self.path / "best"
+        if best.with_name(".best").exists() and not best.exists():  # killed between two renames
+            best.with_name(".best").rename(best)
+        if not (before := _record.read(self.path)):
+            self._refuse_other_files()
+        elif not resume and (_saving.holds_model(self.path) or _saving.checkpoints(self.path) or best.exists()):
+            raise UserError(
+                f"{self.path} already holds a model or a checkpoint. Add --resume, or choose another --output-dir."
+            )
+
+        record["written"] = self._written_before(before) if before else {}
+        keep = _KEEP_CHECKPOINTS
+        if before and resume:
+            record |= {key: before[key] for key in ("id", "model_files", "card") if key in before}
+            keep = before["flags"]["keep_checkpoints"]
+        record["flags"]["keep_checkpoints"] = record["flags"]["keep_checkpoints"] or keep
+        if resume and (earlier := _record.earlier(self.path)):
+            return self._resume(earlier, record, batches)
+        return Found(record)
+
+    def _refuse_other_files(self) -> None:
+        """In a folder where no run of ours has been."""
+        theirs = [name for name in _WRITTEN if (self.path / name).exists()]
+        theirs += [path.name for path in _saving.checkpoints(self.path)]
+        if _saving.holds_model(self.path):
+            theirs = ["a model"]
+        if theirs:
+            raise UserError(f"{self.path} holds {theirs[0]}, which a run would overwrite. Choose another --output-dir.")
+
+    def _written_before(self, before: Json) -> _written.Checksums:
+        """A run.json with no list is rewritten on a resume, so its age says too little to vouch for small files."""
+        if "written" in before:
+            return before["written"]
+        weights = [name for name in before["model_files"] if name.endswith(".safetensors")]
+        curves = _written.checksums(self.path, ["curves.png"])
+        return _written.listed_in(self.path / "run.json", before, weights) | curves
+
+    def _resume(self, earlier: Json, record: Json, batches: Batches) -> Found:
+        sound = None
+        damaged = []  # the newer ones
+        for path in reversed(_saving.checkpoints(self.path)):
+            if sound := _saving.if_sound(path):
+                break
+            damaged.append(path)
+
+        is_same_data = earlier["data"] == record["data"]
+        if batches.train.streaming and sound and sound.state.get("streamed") is not None:
+            is_same_data = batches.fingerprint(sound.state["step"]) == sound.state["streamed"]
+        _record.check_same_run(earlier, record, self.path, batches.train.name, is_same_data)
+        record |= _record.taken_over(earlier, record)
+
+        lost = [name for name in earlier["model_files"] if name != "README.md" and not (self.path / name).exists()]
+        is_same_end = earlier["total_steps"] == record["total_steps"]
+        is_same_form = earlier["flags"]["merge_lora"] == record["flags"]["merge_lora"]
+        if earlier["finished"] and is_same_end and is_same_form and not lost:
+            return Found(record, is_done=True)
+
+        self._check_can_go_on(earlier, sound, damaged, lost)
+        if not is_same_end:
+            console.say(
+                f"The run grows from {earlier['total_steps']} to {record['total_steps']} steps. "
+                "The learning-rate schedule follows the new length."
+            )
+        for path in damaged:
+            places = (self.path / f"damaged-{number}-{path.name}" for number in itertools.count(1))
+            aside = path.rename(next(place for place in places if not place.exists()))
+            console.warn(f"{path} is damaged, so the run goes on from {sound and sound.path}. It is now {aside}.")
+        return Found(record, sound)
+
+    def _check_can_go_on(self, earlier: Json, sound: Checkpoint | None, damaged: list[Path], lost: list[str]) -> None:
+        if damaged and not sound:
+            raise UserError(f"--resume: every checkpoint in {self.path} is damaged. Move them away to start afresh.")
+        if not earlier["finished"]:
+            return
+        if lost and not sound:
+            raise UserError(f"--resume: {self.path / lost[0]} is gone, and no checkpoint is left. Start a new run.")
+        if lost and sound:
+            console.warn(f"{self.path / lost[0]} is gone, so the model is made again from {sound.path}.")
+        elif not damaged and not (sound and sound.state["step"] == earlier["total_steps"]):
+            raise UserError(f"--resume: {self.path} ended without a checkpoint. Start a new run with it as --model.")
+
+    def write_record(self, **changes: object) -> None:
+        self.record |= changes
+        with _saving.explained(self.path):
+            _saving.write_json(self.path / "run.json", self.record)
+
+    def keep_origins(self, script: _record.Script, train: data.Dataset) -> None:
+        """The script as source/dpo.py, or once changed as source/dpo-2.py, and the training prompts' hashes."""
+        with _saving.staging(self.path) as stage:
+            if not train.streaming:
+                np.save(stage / TRAINED_PROMPTS, np.unique(train.questions))
+                (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
+            if script.source is not None:
+                path = self.path / "source" / f"{script.name}.py"
+                path.parent.mkdir(exist_ok=True)
+                versions = itertools.count(2)
+                while path.exists() and path.read_bytes() != script.source:
+                    path = path.with_name(f"{script.name}-{next(versions)}.py")
+                path.write_bytes(script.source)

@@ -1,0 +1,74 @@
+"""Is a run getting anywhere? Steps that made no update, and evaluations that got worse."""
+
+import re
+from dataclasses import dataclass
+
+from plainrlhf import console
+from plainrlhf.runtime._written import Json
+
+Line = dict[str, float | None]  # of metrics.jsonl
+
+_MAX_IN_A_ROW = 20
+_MAX_AT_THE_END = 3
+_LOWER_IS_BETTER = r"(^|[/_])(loss|perplexity|nll|kl|drift|error)$"
+_ADVICE = "had no finite gradient. Check --precision and --learning-rate."
+
+
+@dataclass
+class Skips:
+    """Steps without an update."""
+
+    in_a_row: int = 0  # the latest, whose gradients were not finite
+    diverged: int = 0  # all such
+    unrewarded: int = 0
+
+    def count(self, is_finite: bool) -> None:
+        if is_finite:
+            self.in_a_row = 0
+        else:
+            self.in_a_row += 1
+            self.diverged += 1
+
+    @property
+    def is_diverging(self) -> bool:
+        """Then the weights are not worth a checkpoint's room."""
+        return self.in_a_row >= 2
+
+    def verdict(self, steps: int, is_over: bool) -> str | None:
+        """Why the run has failed, if it has."""
+        most_in_a_row = min(_MAX_AT_THE_END, max(steps, 1)) if is_over else _MAX_IN_A_ROW
+        if self.in_a_row >= most_in_a_row:
+            return f"{self.in_a_row} steps in a row {_ADVICE}"
+        if is_over and 2 * self.diverged > steps:
+            return f"{self.diverged} of {steps} steps {_ADVICE}"
+        if is_over and self.unrewarded and self.diverged + self.unrewarded >= steps:
+            return "No step made an update, since no reward applied to any episode. The warnings above say why."
+        return None
+
+
+def eval_key(metric: str, line: Line) -> str | None:
+    """A bare name means the first evaluation set's."""
+    keys = [key for key in line if key.startswith("eval/")]
+    exact = [key for key in keys if metric in (key, key.removeprefix("eval/"))]
+    of_a_set = [key for key in keys if key.endswith(f"/{metric}")]
+    return next(iter(exact + of_a_set), None)
+
+
+def merit(key: str, value: float) -> float:
+    """Higher is better."""
+    return -value if re.search(_LOWER_IS_BETTER, key) else value
+
+
+def warn_if_past_its_best(lines: list[Json], metric: str | None) -> None:
+    """Clearly means by 2% of the best value, and by a quarter of all that the metric moved."""
+    names = [metric] if metric else ["score", "loss"]
+    key = next((key for name in names for line in lines if (key := eval_key(name, line))), "")
+    if not (lines := [line for line in lines if line.get(key) is not None]):
+        return
+    merits = [merit(key, line[key]) for line in lines]
+    best = lines[merits.index(max(merits))]
+    if max(merits) - merits[-1] > max(0.02 * abs(best[key]), (max(merits) - min(merits)) / 4):
+        advice = (
+            "best/ holds that model." if metric else f"--keep-best {key.removeprefix('eval/')} would keep that model."
+        )
+        console.warn(f"{key} ends at {lines[-1][key]:.4g}, but was {best[key]:.4g} at step {best['step']}. {advice}")

@@ -1,0 +1,87 @@
+"""How far a run has come: all that a checkpoint holds beside the weights and the optimizer."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from plainrlhf.runtime import _batches, _state
+from plainrlhf.runtime._health import Skips
+from plainrlhf.runtime._saving import Checkpoint
+from plainrlhf.runtime._written import Json
+
+
+class Clock:
+    """Training time."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds = seconds
+        self._started: float | None = None
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self.seconds += time.perf_counter() - self._started
+            self._started = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_running = self._started is not None
+        self.stop()
+        yield
+        if was_running:
+            self.start()
+
+
+@dataclasses.dataclass
+class Position:
+    step: int = 0
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)  # the script's own
+    drawn: int = 0  # rows, by `run.draw`
+    streamed: int | None = 0  # a checksum of a stream's batches so far. The earliest checkpoints have none
+
+
+class Progress:
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
+        self.at = Position()
+        self.clock = Clock()
+        self.skips = Skips()
+        self._before_step: Position | None = None  # until the step has changed a weight
+        if checkpoint:
+            saved = checkpoint.state
+            with _state.reading(checkpoint.tensors) as file:
+                state = _state.unpack(saved["state"], file.load)
+            self.at = Position(saved["step"], state, saved.get("drawn", 0), saved.get("streamed"))
+            self.clock = Clock(saved["seconds"])
+            self.skips = Skips(**saved.get("skips", {}))
+
+    def packed(self, tensors: dict[str, Tensor]) -> Json:
+        state = _state.pack(self.at.state, "run.state", tensors)
+        return vars(self.at) | {"state": state, "seconds": self.clock.seconds, "skips": vars(self.skips)}
+
+    def begin_step(self, streamed_rows: list[object] | None) -> None:
+        self._before_step = dataclasses.replace(self.at, state=dict(self.at.state))
+        self.at.step += 1
+        self.clock.start()
+        if streamed_rows is not None and self.at.streamed is not None:
+            self.at.streamed = _batches.fingerprint(self.at.streamed, streamed_rows)
+
+    def settle(self) -> None:
+        """From now on the current step counts as taken."""
+        self._before_step = None
+
+    @property
+    def last_whole(self) -> Position:
+        return self._before_step or self.at
+
+    def roll_back(self) -> bool:
+        """To the last whole step. Gives whether that undid one."""
+        is_mid_step = self._before_step is not None
+        self.at = self.last_whole
+        self.settle()
+        return is_mid_step

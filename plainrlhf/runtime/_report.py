@@ -1,0 +1,42 @@
+"""The folder of a script that trains nothing: report.json, and the files that it lists."""
+
+from pathlib import Path
+
+from plainrlhf import console
+from plainrlhf.console import UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.runtime import _folder, _saving, _written
+from plainrlhf.runtime._written import Json
+
+_LISTING = "report.json"
+
+
+class ReportFolder:
+    """Refuses at once if one of the `files` to come is another's, or is among the `inputs`."""
+
+    def __init__(
+        self, output_dir: str | None, name: str, files: list[str], inputs: list[str], workers: Workers
+    ) -> None:
+        self.path = _folder.made(output_dir, name, workers)
+        self._earlier = _saving.json_if_ours(self.path / _LISTING) or {"files": []}
+        read = [Path(each).resolve() for each in inputs]
+        for file in (_LISTING, *files):
+            path = self.path / file
+            if path.exists() and (file not in self._earlier["files"] or path.resolve() in read):
+                raise UserError(f"A report would overwrite {path}. Choose another --output-dir.")
+
+    def write(self, facts: Json, texts: dict[str, str]) -> None:
+        """All is written aside first, so that a failure leaves the earlier report whole."""
+        ours = self._earlier["files"]
+        written = _written.listed_in(self.path / _LISTING, self._earlier, {*ours} - {_LISTING})
+        with _saving.staging(self.path, "Free some space, and repeat the command.") as stage:
+            for name, text in texts.items():
+                (stage / name).write_text(text, "utf-8", "backslashreplace")
+            listing = {
+                "files": sorted({_LISTING, *texts, *ours}),
+                "written": written | _written.checksums(stage, texts),
+            }
+            _saving.write_json(stage / _LISTING, facts | listing)
+            _saving.make_way(stage, written | _written.checksums(self.path, {*ours} & {_LISTING}))
+            _saving.move_in(stage, [_LISTING, *texts])
+        console.say(f"\nwrote {', '.join(str(self.path / name) for name in [_LISTING, *texts])}")

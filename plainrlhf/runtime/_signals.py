@@ -1,0 +1,38 @@
+"""Ctrl-C and SIGTERM, put off until a step ends."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+from plainrlhf.parallel import Workers
+
+
+class Signals:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._number = 0  # of the signal that came
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restoring:
+            if threading.current_thread() is threading.main_thread():  # no other may set a handler
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    restoring.callback(signal.signal, number, signal.signal(number, self._note))
+            yield
+
+    def _note(self, number: int, frame: object) -> bool:
+        """Had one come before? A reward function that hangs is only broken off then."""
+        is_second = bool(self._number)
+        self._number = number
+        return is_second
+
+    def any_came(self) -> bool:
+        """To any process."""
+        if number := max(self._workers.gather(self._number)):
+            self._number = number
+        return bool(number)
+
+    @property
+    def exit_status(self) -> int:
+        return 128 + self._number if self._number else 0

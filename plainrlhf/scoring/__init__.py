@@ -1,0 +1,26 @@
+"""Rewards for sampled responses: a reward model, the user's functions, or a weighted sum of them.
+
+    rewards = scoring.Rewards(flags, model_flags, tokenizer, workers)
+    scores, each_reward = rewards(prompts, responses)    # (N,), NaN where no reward applies; and each by name
+
+A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` check what comes from a user's own code.
+
+`Environments` gives rewards turn by turn: `reset(rows)`, `step(responses)` until the episodes end, and `close()`.
+"""
+
+from plainrlhf.scoring._checks import Ids, as_episodes, as_scores
+from plainrlhf.scoring._environments import EnvironmentFlags, Environments
+from plainrlhf.scoring._functions import Flags, Functions
+from plainrlhf.scoring._rewards import Rewards, completion
+
+__all__ = [
+    "EnvironmentFlags",
+    "Environments",
+    "Flags",
+    "Functions",
+    "Ids",
+    "Rewards",
+    "as_episodes",
+    "as_scores",
+    "completion",
+]

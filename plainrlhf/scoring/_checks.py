@@ -1,0 +1,68 @@
+"""Scores and episodes from a user's code, in whatever form it made them, checked and brought to ours."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from plainrlhf.models import Policy
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Tokens
+
+Ids = list[int] | Tensor
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def brief(value: object) -> str:
+    """Python refuses to spell out a number of thousands of digits."""
+    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else f"{value!r:.60}"
+
+
+def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
+    """Numbers or one-element tensors from any device, as (count,) on the CPU. Where allowed, None is NaN."""
+    if isinstance(values, str | dict) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
+        found = f"the shape {tuple(values.shape)}" if hasattr(values, "shape") else repr(values)[:60]
+        raise ValueError(f"scores must be a list or a 1-d tensor with a number for each response, not {found}")
+    if len(values) != count:
+        raise ValueError(f"got {len(values)} scores for {count} responses")
+    return torch.tensor([as_score(value, f"scores[{index}]", allow_none) for index, value in enumerate(values)])
+
+
+def as_score(value: Any, name: str, allow_none: bool) -> float:
+    if hasattr(value, "shape"):
+        if len(value.shape) > 1 or math.prod(value.shape) != 1:
+            raise ValueError(f"{name} has the shape {tuple(value.shape)}, and must be a single number")
+        value = value.item()
+    if allow_none and (value is None or value != value):
+        return math.nan
+    if not isinstance(value, numbers.Real) or not -_LARGEST <= cast(float, value) <= _LARGEST:
+        raise ValueError(f"{name} is {brief(value)}, and must be a finite number, not NaN or text")
+    return float(value)
+
+
+def as_episodes(queries: Sequence[Ids], responses: Sequence[Ids], policy: Policy, workers: Workers) -> list[Tokens]:
+    """Lists or 1-d tensors of token ids from any device, checked against the policy and joined."""
+    if len(queries) != len(responses) or not len(queries):
+        raise ValueError(f"got {len(queries)} queries for {len(responses)} responses")
+    policy = workers.unwrap(policy)
+    episodes = []
+    for index in range(len(queries)):
+        query = _as_ids(queries[index], f"queries[{index}]", policy)
+        episode = Tokens.join(query, _as_ids(responses[index], f"responses[{index}]", policy))
+        if episode.size > policy.tokenizer.max_length:
+            raise ValueError(
+                f"queries[{index}] and its response are longer than the model's {policy.tokenizer.max_length}"
+            )
+        episodes.append(episode)
+    return episodes
+
+
+def _as_ids(given: Ids, name: str, policy: Policy) -> list[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    vocabulary = range(policy.vocabulary_size)
+    if not isinstance(ids, list) or not ids or not all(type(each) is int and each in vocabulary for each in ids):
+        raise ValueError(f"{name} must be a flat list of the model's token ids, not {ids!r:.60}")
+    return ids

@@ -1,0 +1,179 @@
+"""The user's environments, one for each episode, spoken to in token ids."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from plainrlhf import EXAMPLES, console, data
+from plainrlhf.console import Positive, StepError, UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Columns, Prompt
+from plainrlhf.scoring import _seeding
+from plainrlhf.scoring._checks import as_score, brief
+from plainrlhf.scoring._guard import Guard, blaming, wanted_by
+from plainrlhf.scoring._watch import Watch
+
+_EXAMPLE = f"{EXAMPLES / 'doors.py'}:Doors"
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class EnvironmentFlags:
+    """The environment."""
+
+    env: str | None = None
+    """A class, as FILE.py:CLASS, with reset(**row) and step(text). By default the game in examples/doors.py."""
+    env_timeout: Positive | None = None
+    """Seconds that the environments may take for a turn. After that the run is saved and ends."""
+
+
+class Outcome(NamedTuple):
+    """Of a turn."""
+
+    observation: list[int]  # the ids that follow the response
+    reward: float
+    is_done: bool
+
+
+class Environments:
+    """They live on the main process, each on a thread of its own, and every process gets their answers."""
+
+    def __init__(
+        self, flags: EnvironmentFlags, source: data.Flags, tokenizer: data.Tokenizer, workers: Workers
+    ) -> None:
+        self._timeout = flags.env_timeout
+        self._workers = workers
+        self._guard = Guard()
+        self._class: Any
+        self._label, self._class = self._guard.load("--env", [flags.env or _EXAMPLE], workers).popitem()
+        if not all(callable(getattr(self._class, name, None)) for name in ("reset", "step")):
+            raise UserError(f"{self._label} must be a class with the methods reset(**row) and step(text).")
+        self._turns = data.Turns(tokenizer, source)
+        self._reads_calls = "tool_calls" in inspect.signature(self._class.step).parameters
+        if self._reads_calls:
+            self._turns.tool_calls([], [])  # an unknown format is refused now, before any weights load
+        self._threads: list[concurrent.futures.ThreadPoolExecutor] = []
+        self._instances: list[Any] = []
+
+    def reset(self, rows: list[Columns], repeats: int = 1) -> list[list[int]]:
+        """Start `repeats` episodes on each row, and give their opening ids."""
+        seeds = torch.randint(2**31, (len(rows),)).tolist()
+        tasks = [task for task in zip(rows, seeds, strict=True) for _ in range(repeats)]
+        return self._on_main(lambda: self._reset(tasks))
+
+    def step(self, responses: dict[int, list[int]]) -> list[Outcome]:
+        """For responses by their episode's number."""
+        return self._on_main(lambda: self._step(responses))
+
+    def close(self) -> None:
+        """End all episodes."""
+        self._on_main(self._close)
+
+    def opening(self, row: Columns) -> Prompt:
+        """For a preview, which this process makes alone."""
+        with self._guarded():
+            (ids,) = self._reset([(row, 0)])
+            self._close()
+        return Prompt(ids, "")
+
+    def _reset(self, tasks: list[tuple[Columns, int]]) -> list[list[int]]:
+        def start(row: Columns) -> object:
+            self._instances.append(instance := self._class())
+            return instance.reset(**wanted_by(instance.reset, row))
+
+        openings = []
+        for row, seed in tasks:  # in turn, so that a group which draws its task at random draws the same one
+            _seeding.seed(seed)
+            self._threads.append(concurrent.futures.ThreadPoolExecutor(1))
+            (opening,) = self._results([self._threads[-1].submit(start, row)])
+            if inspect.isawaitable(opening):  # it has yet to run, and does so beside the others
+                opening = _seeding.with_own_generators(opening, _seeding.states())
+            openings.append(opening)
+        return list(map(self._turns.opening, self._awaited(openings), map(_tools, self._instances)))
+
+    def _step(self, responses: dict[int, list[int]]) -> list[Outcome]:
+        calls: dict[int, Callable[[], object]] = {}
+        for index, response in responses.items():
+            instance = self._instances[index]
+            step = functools.partial(instance.step, self._turns.tokenizer.decode(response, special=False))
+            if self._reads_calls:
+                step = functools.partial(step, tool_calls=self._turns.tool_calls(response, _tools(instance)))
+            calls[index] = step
+        return list(map(self._outcome, responses.values(), self._side_by_side(calls)))
+
+    def _outcome(self, response: list[int], result: object) -> Outcome:
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise UserError(f"step must return (observation, reward, done), not {result!r:.60}.")
+        observation, reward, done = result
+        refusal = UserError(f"step gave the reward {brief(reward)} and done {brief(done)}. Give a number and a bool.")
+        try:
+            score = 0.0 if reward is None else as_score(reward, "reward", allow_none=False)
+        except ValueError:
+            raise refusal from None
+        if getattr(done, "ndim", 0) > 0 or done not in (True, False):
+            raise refusal
+        score = torch.tensor(score).item()  # in fp32, as every reward is
+        if done:
+            return Outcome([], score, is_done=True)
+        return Outcome(self._turns.after(response, observation), score, is_done=False)
+
+    def _close(self, waits: bool = True) -> None:
+        calls = {index: each.close for index, each in enumerate(self._instances) if hasattr(each, "close")}
+        self._instances = []
+        if waits:
+            self._side_by_side(calls)
+        else:
+            for index, call in calls.items():
+                self._threads[index].submit(call)
+        while self._threads:
+            self._threads.pop().shutdown(wait=False)
+
+    def _side_by_side(self, calls: dict[int, Callable[[], object]]) -> list[object]:
+        return self._awaited(self._results([self._threads[index].submit(call) for index, call in calls.items()]))
+
+    def _awaited(self, results: list[object]) -> list[object]:
+        done = iter(self._results([self._guard.start(each) for each in results if inspect.isawaitable(each)]))
+        return [next(done) if inspect.isawaitable(each) else each for each in results]
+
+    def _results(self, futures: list[concurrent.futures.Future[object]]) -> list[object]:
+        with blaming(self._label, self._watch):
+            for future in concurrent.futures.as_completed(futures):  # a failure must not wait for one that hangs
+                future.result()
+        return [future.result() for future in futures]
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with Watch(self._timeout, "--env-timeout") as self._watch, self._guard.shielded():
+                yield
+        except Exception as error:  # whatever an environment gives us, the run keeps its progress
+            self._close(waits=False)
+            if isinstance(error, StepError):
+                raise
+            cause = error if isinstance(error, UserError) else f"cannot use what it gave ({console.first_line(error)})."
+            raise StepError(f"{self._label}: {cause}") from None
+
+    def _on_main(self, action: Callable[[], _Result]) -> _Result:
+        outcome: _Result | StepError | None = None
+        if self._workers.is_main:
+            try:
+                with self._guarded():
+                    outcome = action()
+            except StepError as error:
+                outcome = error
+        outcome = self._workers.gather(outcome)[0]
+        if isinstance(outcome, StepError):
+            raise outcome
+        return cast(_Result, outcome)
+
+
+def _tools(instance: object) -> list[Columns] | None:
+    return getattr(instance, "tools", None)

@@ -1,0 +1,85 @@
+"""The flags for rewards, and the calls to the user's reward functions."""
+
+import contextlib
+import inspect
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from plainrlhf.console import Positive, StepError, UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Columns
+from plainrlhf.scoring._checks import as_scores
+from plainrlhf.scoring._guard import Guard, blaming, wanted_by
+from plainrlhf.scoring._watch import Watch
+
+
+@dataclass
+class Flags:
+    """Where rewards come from. Give a model, functions or both."""
+
+    reward_model: str | None = None
+    """The output of reward.py, or any sequence classifier."""
+    reward_label: str | None = None
+    """The label whose logit is the reward, for a classifier with several."""
+    reward_probability: bool = False
+    """Take the model's probability of the label instead of its logit, so that no answer can earn more than 1."""
+    reward_fn: list[str] = field(default_factory=list)
+    """Functions, as FILE.py:NAME. Each gets prompts, completions, completion_ids and the other columns by keyword."""
+    reward_weights: list[float] = field(default_factory=list)
+    """A weight for the model, if there is one, and then for each function. 1 each by default."""
+    reward_timeout: Positive | None = None
+    """Seconds that the functions may take for a batch. After that the run is saved and ends."""
+
+
+class Functions:
+    """Checks the flags, and imports the functions."""
+
+    def __init__(self, flags: Flags, workers: Workers) -> None:
+        names = [spec.rpartition(":")[2] for spec in flags.reward_fn]
+        if flags.reward_model:
+            names.insert(0, "model")
+        if not names:
+            raise UserError("There is no reward. Add --reward-model MODEL or --reward-fn FILE.py:NAME.")
+        if (flags.reward_label or flags.reward_probability) and not flags.reward_model:
+            raise UserError("--reward-label and --reward-probability need --reward-model.")
+        if flags.reward_timeout and not flags.reward_fn:
+            raise UserError("--reward-timeout needs --reward-fn.")
+        if len(flags.reward_weights) not in (0, len(names)) or not torch.tensor(flags.reward_weights).isfinite().all():
+            raise UserError(f"--reward-weights needs {len(names)} numbers, for: {', '.join(names)}.")
+        if len(set(flags.reward_fn)) < len(flags.reward_fn):
+            raise UserError("--reward-fn names a function twice. Use --reward-weights instead.")
+        self.names = [f"{name}-{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self._timeout = flags.reward_timeout
+        self._guard = Guard()
+        self._functions = self._guard.load("--reward-fn", flags.reward_fn, workers)
+
+    def ask_for(self, name: str) -> bool:
+        """Does any of them have a parameter of this name?"""
+        return any(name in inspect.signature(function).parameters for function in self._functions.values())
+
+    def __call__(self, arguments: Columns, count: int) -> list[Tensor]:
+        """Each function's scores. Plain ones run in turn on this thread, and async ones then side by side."""
+        if not self._functions:
+            return []
+        results = {}
+        guard = self._guard
+        with Watch(self._timeout, "--reward-timeout") as watch, guard.shielded(), contextlib.ExitStack() as cleanup:
+            for label, function in self._functions.items():
+                own = wanted_by(function, arguments)
+                with blaming(label, watch):
+                    results[label] = function(**own)
+            futures = {label: guard.start(each) for label, each in results.items() if inspect.isawaitable(each)}
+            for future in futures.values():
+                cleanup.callback(future.cancel)
+            for label, future in futures.items():
+                with blaming(label, watch):
+                    results[label] = future.result()
+        answers = []
+        for label, values in results.items():
+            try:
+                answers.append(as_scores(values, count, allow_none=True))
+            except ValueError as error:
+                raise StepError(f"{label}: {error}.") from None
+        return answers

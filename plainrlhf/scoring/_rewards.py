@@ -1,0 +1,154 @@
+"""A reward model and the user's functions, asked about a batch of responses and summed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from torch import Tensor
+
+from plainrlhf import models
+from plainrlhf.console import StepError
+from plainrlhf.data import Tokenizer
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Batch, Columns, Prompt, Tokens
+from plainrlhf.scoring._functions import Flags, Functions
+
+_OUR_METRICS = {"step", "seconds", "score", "ended", "length", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
+
+
+@dataclass
+class _Reply:
+    """What the functions gave for a batch, and what they logged under TRL's names."""
+
+    extras: list[Columns]  # for each response's sample
+    scores: list[Tensor] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    failure: StepError | None = None
+
+    def log_metric(self, name: str, value: float) -> None:
+        if name in _OUR_METRICS:
+            name = f"reward/{name}"
+        self.metrics.setdefault(name, []).append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[object]) -> None:
+        if column in ("step", "set"):
+            column = f"reward/{column}"
+        for extra, value in zip(self.extras, values, strict=True):
+            extra[column] = value if isinstance(value, str | int | float | None) else str(value)
+
+
+class Rewards:
+    """Scores responses."""
+
+    def __init__(
+        self,
+        flags: Flags,
+        model_flags: models.Flags,
+        tokenizer: Tokenizer,
+        workers: Workers,
+        functions: Functions | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._workers = workers
+        self._functions = functions or Functions(flags, workers)
+        self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
+        self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self.names))
+        self._extras: list[tuple[list[int], Columns]] = []  # of the last batch's responses
+        self._model = None
+        if name := flags.reward_model:
+            self._model = workers.prepare(models.load_reward_model(name, flags.reward_label, model_flags, workers))
+            self._model.gives_probability = flags.reward_probability
+
+    def __call__(
+        self, prompts: Sequence[Prompt], responses: list[list[int]], progress: Mapping[str, object] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted sum, (N,) with NaN where no reward applies, and for the log each reward alone."""
+        texts = [completion(self.tokenizer, prompt, ids) for prompt, ids in zip(prompts, responses, strict=True)]
+        scores = []
+        if self._model:
+            scores.append(self._ask_model(self._model, prompts, texts))
+
+        # Functions run once, on the whole batch, so that they may be random or compare the completions.
+        asker = self._workers.rank if self._workers.open_splits else 0  # inside a split each process has its own batch
+        reply = _Reply(extras=[{} for _ in prompts])
+        if self._workers.rank == asker:
+            self._ask_functions(reply, prompts, texts, responses, progress or {})
+        replies = self._workers.gather(reply)
+        for each in replies:
+            if each.failure:
+                raise each.failure
+        reply = replies[asker]
+        self._extras = list(zip(responses, reply.extras, strict=True))
+
+        table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
+        total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1), math.nan)
+        logged = {name: torch.tensor(values) for name, values in reply.metrics.items()}
+        return total, dict(zip(self.names, table.T, strict=True)) | logged
+
+    def samples(
+        self, prompts: Sequence[Prompt], responses: list[list[int]], scores: Tensor, count: int | None = None
+    ) -> list[Columns]:
+        """Episodes as a reader sees them, for the log: all, or one each for the first `count` distinct prompts."""
+        rows = list(range(len(prompts)))
+        if count is not None:
+            first_rows = {tuple(prompts[row].ids): row for row in reversed(rows)}
+            rows = sorted(first_rows.values())[:count]
+        extras = {id(response): extra for response, extra in self._extras}
+        samples = []
+        for row in rows:
+            asked = prompts[row].text
+            sample = {
+                "prompt": asked if isinstance(asked, str) else asked[-1]["content"],
+                "completion": completion(self.tokenizer, prompts[row], responses[row]),
+                "score": scores[row].item(),
+            }
+            samples.append(extras.get(id(responses[row]), {}) | sample)
+        return samples
+
+    @torch.no_grad()
+    def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], texts: list[str]) -> Tensor:
+        sequences = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            ids = model.tokenizer.encode_for_reward(prompt.text, text, prompt.template_kwargs)
+            while model.is_decoder and len(ids) > 1 and ids[-1] == model.config.pad_token_id:
+                ids = ids[:-1]  # another library's model, whose pad is its EOS: it was trained to read the token before
+            sequences.append(Tokens.join([], ids))
+        pad_id = model.tokenizer.hf.pad_token_id or 0
+        return self._workers.map(lambda micro_batch: model(Batch.of(micro_batch, pad_id)), sequences)
+
+    def _ask_functions(
+        self,
+        reply: _Reply,
+        prompts: Sequence[Prompt],
+        texts: list[str],
+        responses: list[list[int]],
+        progress: Mapping[str, object],
+    ) -> None:
+        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        arguments: Columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+        if self._functions.ask_for("prompt_texts"):
+            arguments.setdefault("prompt_texts", [self.tokenizer.decode(prompt.ids) for prompt in prompts])
+        arguments |= {
+            "prompts": [prompt.text for prompt in prompts],
+            "completions": [prompt.reply(text) for prompt, text in zip(prompts, texts, strict=True)],
+            "completion_ids": responses,
+            "trainer_state": transformers.TrainerState(**progress),
+        }
+        # A function gets deep copies, and a copy of a bound method would log to a copy of the reply.
+        arguments["log_metric"] = lambda name, value: reply.log_metric(name, value)
+        arguments["log_extra"] = lambda column, values: reply.log_extra(column, values)
+        try:
+            reply.scores = self._functions(arguments, len(prompts))
+        except StepError as error:
+            reply.failure = error
+
+
+def completion(tokenizer: Tokenizer, prompt: Prompt, response: list[int]) -> str:
+    """A response as a reader sees it."""
+    if isinstance(prompt.text, list):
+        return tokenizer.decode(response, special=False)
+    # Decoded after its prompt: alone, SentencePiece would drop its first space.
+    before = tokenizer.decode(prompt.ids, special=False)
+    return tokenizer.decode(prompt.ids + response, special=False)[len(before) :]

@@ -1,3 +1,0 @@
-"""The earlier name of runtime/_sharing.py."""
-
-from runtime._sharing import *  # noqa: F403

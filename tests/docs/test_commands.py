@@ -1,0 +1,176 @@
+"""Every shell block of the manual, run as it is written, with tiny stand-ins for what it would download."""
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import accelerate
+import datasets
+import kit
+import pytest
+import transformers
+from test_docs import PAGES, blocks
+
+from plainrlhf import cli, console, data
+
+sys.path.insert(0, str(kit.ROOT / "benchmarks"))
+import records
+
+BLOCKS = {f"{page}-{index}": block for page in sorted(PAGES) for index, block in enumerate(blocks(page, "sh"))}
+_BASE = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-1b-deduped"]
+_CHAT = [f"Qwen/Qwen2.5-{size}" for size in ("0.5B", "0.5B-Instruct", "7B-Instruct", "Coder-0.5B")]
+_PROBLEMS = [{"question": f"What is {number} and 1?", "answer": f"#### {number + 1}"} for number in range(32)]
+_PAIRS = kit.PAIRS[:48]
+_FILES = {
+    "thumbs": [{"prompt": p["prompt"], "completion": p["chosen"], "label": i % 2} for i, p in enumerate(_PAIRS)],
+    "prompts": [{"prompt": pair["prompt"]} for pair in _PAIRS[:16]],
+    "problems": _PROBLEMS,
+    "chats": kit.CHATS[:16],
+    "hh_harm": [{k: f"\n\nHuman: {p['prompt']}\n\nAssistant:{p[k]}" for k in ("chosen", "rejected")} for p in _PAIRS],
+}
+# These are as short as the runs can be. A later flag wins.
+_SHORTER = {
+    "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
+    "gpu.py": "--scripts sft --sizes tiny",
+    "data_size.py": "--sizes 8",
+    "recipe.py": "--samples 2",
+    "shares.py": "--scripts grpo --seeds 0 --flags=--max-steps=1",
+}
+_NOT_RUN = ("source ", "#", "head=$(scontrol", "make test", "pip install")
+
+
+@functools.cache
+def sentiment_classifier():
+    folder = shutil.copytree(kit.tiny("distilbert", labels=2), kit.tiny("distilbert", labels=2) + "-named")
+    labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}, "label2id": {"NEGATIVE": 0, "POSITIVE": 1}}
+    transformers.AutoConfig.from_pretrained(folder, **labels).save_pretrained(folder)
+    return folder
+
+
+def stand_in_for_the_world(block):
+    """A folder with a Hub id's name is loaded in its place."""
+    folders = dict.fromkeys(_BASE, kit.tiny("gpt2", template=None)) | {"examples": kit.ROOT / "examples"}
+    folders |= dict.fromkeys([*_CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct"], kit.tiny(longest=2048))
+    folders["distilbert/distilgpt2"] = kit.tiny("gpt2", layers=6, template=None)  # its configs name layers
+    folders["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = sentiment_classifier()
+    written = re.findall(r"--output-dir (\S+)", block)
+    for name in dict.fromkeys(re.findall(r"runs/[\w/]+", block)):
+        if not name.startswith(tuple(written)) and not any(each.startswith(name) for each in written):
+            shutil.copytree(kit.tiny(labels=int("reward" in name)), name)
+    for name, folder in folders.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(folder)
+    for name in re.findall(r"[ =](\w+\.jsonl)", block):
+        kit.write_rows(next((rows for part, rows in _FILES.items() if part in name), _PAIRS), name)
+    for name in re.findall(r"answer_key\.py (\w+\.py)", block):
+        shutil.copy(kit.ROOT / "grpo.py", name)
+    Path("code.csv").write_text("prompt,chosen,rejected\nx =, (1),(1\n")
+
+
+def run_python(words):
+    """In this process, since an import takes longer than a tiny run."""
+    path = Path(words[0])
+    sys.argv = [*words, *_SHORTER.get(path.name, "").split()]
+    if words[0] == "-c":
+        sys.argv.pop(1)
+        exec(words[1], {})
+    else:
+        runpy.run_path(str(path if path.exists() else kit.ROOT / path), run_name="__main__")
+
+
+def run_line(line):
+    words = shlex.split(line, comments=True)
+    if words[0] in ("torchrun", "accelerate", "srun"):  # test_processes.py has the launchers
+        start = next(index for index, word in enumerate(words) if word == "plainrlhf" or word.endswith(".py"))
+        words = ["python"] * (words[start] != "plainrlhf") + [word for word in words[start:] if word != "--fsdp"]
+    if words[0] == "make":
+        steps = subprocess.check_output([*words, "--dry-run"], cwd=kit.ROOT, text=True).replace("\\\n", " ")
+        commands = re.findall(r"^\.venv/bin/(python .*)", steps, re.MULTILINE)
+        assert commands
+        for command in commands:
+            run_line(command)
+    elif words[0] == "plainrlhf":
+        sys.argv = words
+        cli.main()
+    else:
+        assert words[0] == "python"
+        run_python(words[1:])
+
+
+@contextlib.contextmanager
+def own_precision():
+    """TRL sets its precision for the whole process."""
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        with mock.patch.dict(os.environ):
+            yield
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+
+
+@pytest.fixture
+def finished(monkeypatch):
+    """Makes all runs short and local, and lists the configs of those that began."""
+    configs, parse, run = [], console.parse, subprocess.run
+
+    def parse_short(*arguments):
+        config = parse(*arguments)
+        short = {"max_steps": 1, "max_new_tokens": 3, "batch_size": 2 * getattr(config, "group_size", 2), "best_of": 2}
+        vars(config).update(
+            {name: min(n, getattr(config, name) or n) for name, n in short.items() if vars(config).get(name, 0) != 0}
+        )
+        configs.append(config)
+        return config
+
+    def run_here(command, **options):
+        if command[0] != sys.executable:
+            return run(command, **options)
+        with contextlib.redirect_stdout(io.StringIO()) as output, own_precision():
+            run_python(list(map(str, command[1:])))
+        return subprocess.CompletedProcess(command, 0, output.getvalue(), "")
+
+    def load_dataset(name, *arguments, real=datasets.load_dataset, **options):
+        rows = _PROBLEMS if "gsm8k" in name else kit.CHATS[:16] if "ultra" in name else _PAIRS[:16]
+        return datasets.Dataset.from_list(rows) if "/" in name else real(name, *arguments, **options)
+
+    monkeypatch.setattr(console, "parse", parse_short)
+    monkeypatch.setattr(subprocess, "run", run_here)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(records, "RESULTS", shutil.copytree(records.RESULTS, Path("results")))
+    monkeypatch.setattr(records, "FIGURES", Path())
+    return configs
+
+
+@pytest.mark.skipif(not shutil.which("make") or sys.platform == "win32", reason="needs make and symbolic links")
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_shell_block_runs(name, finished, capsys, monkeypatch):
+    stand_in_for_the_world(block := BLOCKS[name])
+    if "best.jsonl" in block:  # a random model ends no answer within three tokens
+        monkeypatch.setattr(data.Tokenizer, "stop_ids", property(lambda _: list(range(210)), lambda *_: None), False)
+    for line in block.replace("\\\n", " ").splitlines():
+        try:
+            if not line.startswith(_NOT_RUN):
+                run_line(line)
+        except SystemExit as end:
+            assert not end.code, capsys.readouterr().err
+        for folder in Path().glob("runs/*-????????-??????"):  # the next run may start within the same second
+            shutil.rmtree(folder)
+    assert finished or capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "command"), [("sentiment", "plot"), ("sums", "plot"), ("preferences", "table")])
+def test_a_table_of_results_is_that_of_the_recorded_runs(name, command, monkeypatch, capsys):
+    monkeypatch.setattr(records, "FIGURES", Path())
+    getattr(importlib.import_module(name), command)()
+    assert capsys.readouterr().out in PAGES["benchmarks.md"]

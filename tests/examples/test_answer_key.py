@@ -1,0 +1,75 @@
+"""With default flags each script ends at the answer key's best policy, and with wrong maths it does not."""
+
+import importlib
+import math
+import re
+import shutil
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from plainrlhf.examples import answer_key
+
+from plainrlhf import console
+
+# Answers of two tokens, and so fewer steps than the full key takes.
+QUICK = {
+    "sft": "--batch-size 128 --max-steps 80",
+    "reward": "--batch-size 128 --max-steps 100",
+    "dpo": "--batch-size 128 --max-steps 100",
+    "kto": "--batch-size 64 --max-steps 200",
+    "ppo": "--batch-size 64 --max-steps 50",
+    "grpo": "--batch-size 64 --max-steps 70",
+    "agent": "--batch-size 32 --max-steps 70",
+    "distill": "--batch-size 64 --max-steps 60",
+}
+MISTAKES = {
+    "the KL's sign": ("grpo", "scores - kl_coef * log_ratios.sum(1)", "scores + kl_coef * log_ratios.sum(1)"),
+    "a mask off by one": ("grpo", "kl_coef * log_ratios.sum(1)", "kl_coef * log_ratios[:, 1:].sum(1)"),
+    "the sequence mean": ("dpo", 'if config.loss in ("ipo", "simpo"):', "if True:"),
+}
+
+
+def share(algorithm, script=None):
+    table, module = answer_key.Table(algorithm, "length", longest=2), importlib.import_module(script or algorithm)
+    words = answer_key.prepare(table, Path("key"), seed=0) + QUICK[algorithm].split()
+    module.main(console.parse(module.Config, words))
+    return answer_key.grade(table, Path("key")).share
+
+
+@pytest.mark.parametrize("algorithm", answer_key.FLAGS)
+def test_a_script_takes_nearly_all_of_the_possible_gain(algorithm):
+    assert 0.87 < share(algorithm) <= 1
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_wrong_maths_does_not(mistake):
+    algorithm, old, new = MISTAKES[mistake]
+    assert share(algorithm, kit.edited(algorithm, "wrong", (old, new))) < 0.82
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "agent"])
+def test_the_table_holds_every_answer_and_the_best_policy_is_the_best(algorithm):
+    torch.manual_seed(0)
+    table = answer_key.Table(algorithm, "letters")
+    ref = table.logprobs(answer_key.save_tiny_model(Path("start"))).detach()
+    torch.testing.assert_close(ref.exp().sum(1), torch.ones(2).double())
+
+    def objective(logprobs):
+        return (logprobs.exp() * table.scores).sum(1).mean() - 0.5 * answer_key.kl(logprobs, ref)
+
+    best = table.best_policy(ref, 0.5)
+    assert objective(answer_key.maximized(objective, ref)).item() == pytest.approx(objective(best).item(), abs=1e-5)
+    assert objective(best) - objective(ref) == pytest.approx(0.5 * answer_key.kl(ref, best))
+
+
+def test_the_command_grades_a_copy_and_refuses_other_files():
+    shutil.copy(kit.ROOT / "grpo.py", "mine.py")
+    command = [kit.ROOT / "examples" / "answer_key.py", "mine.py", "--output-dir", "key"]
+    done = kit.python(*command, "--max-steps", 2, "--learning-rate", 0)
+    assert done.returncode == 0, done.stderr[-3000:]
+    last = re.fullmatch(r"mine\.py took (.*)% of the possible gain", done.stdout.splitlines()[-1])
+    assert math.isclose(float(last[1]), 0, abs_tol=0.01) and Path("key/answer_key.png").exists()
+    assert answer_key.main(answer_key.Config(Path("mine.py"), output_dir=Path("key")), []) == 2
+    assert answer_key.main(answer_key.Config(kit.ROOT / "compare.py"), []) == 2

@@ -1,0 +1,56 @@
+"""Run folders that earlier releases wrote, each stopped after step 2 of 4, beside the metrics of its straight run."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import kit
+import pytest
+
+from plainrlhf import console
+
+STORED = kit.ROOT / "tests/fixtures/516d416"
+
+
+def unpack(script):
+    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+    record = Path(script, "run/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
+
+
+def first_command(script):
+    flags = json.loads(Path(script, "flags.json").read_text())
+    return kit.spelled(flags)
+
+
+def resume(script, *words):
+    module = importlib.import_module(script)
+    module.main(console.parse(module.Config, [*words, "--resume"]))
+    return kit.read_rows(f"{script}/run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("repeats_the_command", [True, False])
+@pytest.mark.parametrize("script", ["kto", "agent", "distill", "grpo", "ppo", "dpo", "sft"])
+def test_it_ends_as_it_did_in_its_release(script, repeats_the_command):
+    unpack(script)
+    words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
+    metrics = resume(script, *words)
+    for line, expected in zip(metrics, kit.read_rows(f"{script}/expected_metrics.jsonl"), strict=True):
+        expected.pop("seconds", None)
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-3)
+        assert line.get("learning_rate") == expected.get("learning_rate")
+    assert kit.weights(f"{script}/run")
+
+
+@pytest.mark.parametrize("case", ["sft", "reward", "dpo", "grpo", "dpo_lora"])
+def test_one_of_the_first_release_does_too(case):
+    shutil.copytree(kit.ROOT / "tests/fixtures/format_1", ".", dirs_exist_ok=True)
+    script, flags = case.split("_")[0], json.loads(Path(case, "flags.json").read_text())
+    with kit.gradients() as updates:
+        metrics = kit.train(script, resume=True, **flags)
+    assert len(updates) == (4 if script == "grpo" else 2)
+    for line, expected in zip(metrics, kit.read_rows(f"{case}/expected_metrics.jsonl"), strict=True):
+        expected.pop("seconds", None)
+        assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+    assert kit.weights(flags["output_dir"])
