@@ -75,7 +75,7 @@ def tokens_for_a_group(model: str, prompt: int, budget: int | None = None) -> in
     return sum(seen)
 
 
-def main(pairs: Path | None = None) -> None:
+def main(pairs: Path | None = None, sampled_tokens: int = 256) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         pairs = pairs or speed.example_pairs(Path(scratch, "pairs.jsonl"))
         shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 24, "num_attention_heads": 2}
@@ -91,7 +91,7 @@ def main(pairs: Path | None = None) -> None:
             batch = common.collate([Tokens.join(encode(prompt), encode(answer)) for prompt, answer in sides])
             ours, stock = operations(policy, batch)
             print(f"{size} pairs: {ours} operations, stock padding {stock}; {waits_in_a_pass(policy, batch)} wait")
-        print(f"sampling 256 tokens: {waits_in_sampling(policy, 256)} waits")
+        print(f"sampling {sampled_tokens} tokens: {waits_in_sampling(policy, sampled_tokens)} waits")
         print(f"8 answers of 20 tokens to a prompt of 500: {tokens_for_a_group(flags.model, 500)} tokens")
 
 

@@ -43,6 +43,7 @@ _SHORTER = {
     "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
     "gpu.py": "--scripts sft --sizes tiny",
     "data_size.py": "--sizes 8",
+    "counts.py": "--sampled-tokens 4",
     "recipe.py": "--samples 2",
     "shares.py": "--scripts grpo --seeds 0 --flags=--max-steps=1",
 }
