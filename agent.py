@@ -338,7 +338,7 @@ def main(config: Config) -> None:
     )
     learner = Learner(policy, reference, optimizer, workers)
     peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint into them.
+    # On --resume, this loads the last checkpoint's weights and optimizer state.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:

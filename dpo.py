@@ -244,7 +244,7 @@ def main(config: Config) -> None:
         for pairs in run.look_ahead("reference"):
             add_to_reference(reference, source, pairs, workers)
         del source
-    # On --resume, this loads the last checkpoint into them.
+    # On --resume, this loads the last checkpoint's weights and optimizer state.
     run.start(optimizer, policy)
     drifts: list[float] = []
 

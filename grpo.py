@@ -377,7 +377,7 @@ def main(config: Config) -> None:
     policy = learner.policy
     optimizer = learner.optimizer
     peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint into them.
+    # On --resume, this loads the last checkpoint's weights and optimizer state.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:

@@ -189,7 +189,7 @@ def main(config: Config) -> None:
     reference = run.state.setdefault("reference", {})
     for examples in itertools.chain(shuffled.values(), run.look_ahead("reference")):
         add_to_reference(reference, policy, examples, train.max_length, workers)
-    # On --resume, this loads the last checkpoint into them.
+    # On --resume, this loads the last checkpoint's weights and optimizer state.
     run.start(optimizer, policy)
 
     def evaluate_all() -> None:

@@ -142,7 +142,7 @@ def main(config: Config) -> None:
     weights = model.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint into them.
+    # On --resume, this loads the last checkpoint's weights and optimizer state.
     run.start(optimizer, model)
 
     def evaluate_all() -> None:

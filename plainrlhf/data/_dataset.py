@@ -119,6 +119,8 @@ class Dataset:
     def questions(self) -> np.ndarray:
         """A hash of each example's prompt, below 2**60."""
         own = self._cached.table["question"].to_numpy()[self._rows]
+        if not self._cached.same_prompt:
+            return own
         return np.array([self._cached.same_prompt.get(question, question) for question in own.tolist()], np.int64)
 
     @property

@@ -61,9 +61,10 @@ def adapt(
             f"stock transformers has no classifier class for {name}, so it will not load this reward model. "
             "--reward-model and --value-model will."
         )
-    count = sum(weight.numel() for key, weight in model.named_parameters() if weight.ndim == 3 and "experts" in key)
-    if four_bits and count:
-        console.warn(f"--load-in-4bit cannot quantize {name}'s experts: their {count:,} weights stay as they are.")
+    if four_bits:
+        experts = [weight for key, weight in model.named_parameters() if weight.ndim == 3 and "experts" in key]
+        if count := sum(weight.numel() for weight in experts):
+            console.warn(f"--load-in-4bit cannot quantize {name}'s experts: their {count:,} weights stay as they are.")
     for layer in model.modules():
         if getattr(layer, "rope_type", None) == "longrope":
             layer.limit = model.config.get_text_config().rope_parameters["original_max_position_embeddings"]

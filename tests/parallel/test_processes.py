@@ -57,19 +57,15 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def on_two_processes(*words, **options):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return kit.python(*launcher, *words, **options)
+
+
 def torchrun(jobs):
     Path("jobs.json").write_text(json.dumps(jobs))
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    return kit.python(*launcher, kit.ROOT / "tests/parallel/process_worker.py", "jobs.json")
+    return on_two_processes(kit.ROOT / "tests/parallel/process_worker.py", "jobs.json")
 
 
 def resumable(mode, output_dir):

@@ -13,7 +13,7 @@ import kit
 import pytest
 import torch
 from reward_functions import vowels
-from test_processes import free_port
+from test_processes import on_two_processes
 
 import common
 import compare
@@ -245,17 +245,7 @@ def test_two_processes_give_the_same_report():
     shutil.copytree(kit.tiny("gpt2"), "other")
     flags = {"model": [kit.tiny(), "other"], "dataset": kit.PAIRS[:9], "reward_model": kit.tiny(labels=1)}
     expected = results(**flags)
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    done = kit.python(*launcher, kit.ROOT / "compare.py", *words(fsdp=True, **flags))
+    done = on_two_processes(kit.ROOT / "compare.py", *words(fsdp=True, **flags))
     assert done.returncode == 0, done.stderr[-3000:]
     _, result = json.loads(Path("report/report.json").read_text())["models"]
     for key in ("score", "kl", "win_rate", "accuracy"):

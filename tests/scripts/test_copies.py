@@ -14,7 +14,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from test_processes import free_port, torchrun
+from test_processes import on_two_processes, torchrun
 from test_resume import assert_same_run, stopped_in_step
 
 import common
@@ -246,10 +246,8 @@ def test_a_copy_runs_under_torchrun_in_a_project_with_its_own_data_and_models(mo
         Path(name).parent.mkdir()
         Path(name).write_text(text)
     Path("judge.py").write_text("from data.scores import HALF\ndef half(prompts): return [HALF] * len(prompts)")
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    launcher += ["--master-port", free_port()]
     words = kit.arguments("grpo", reward_fn="judge.py:half")
-    done = kit.python(*launcher, "mine.py", *words, env=os.environ | {"PYTHONPATH": str(kit.ROOT)})
+    done = on_two_processes("mine.py", *words, env=os.environ | {"PYTHONPATH": str(kit.ROOT)})
     assert done.returncode == 0, done.stderr[-3000:]
     assert [line["score"] for line in kit.read_rows("run/metrics.jsonl")] == [0.5, 0.5] and Path("imported").exists()
 
