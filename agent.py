@@ -326,8 +326,9 @@ def main(config: Config) -> None:
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
     size = config.batch_size // config.group_size
     batches = runtime.Batches(train, size, config.seed, config.epochs, config.max_steps, always_full=True)
+    plan = models.Plan()
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("agent", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("agent", config, config.run, config.weights, batches, evals, workers, plan)
 
     torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)

@@ -639,7 +639,7 @@ def main(config: Config) -> None:
                 figures |= judge_pairs(leads - first_leads, pairs)
             del policy
         else:
-            scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers))
+            scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers, tokenizer))
             formatted = data.formatted_for([scorer.tokenizer], runs, source)
             own_pairs = data.pairs_to_judge(formatted, scorer.tokenizer, guarded, for_scorer=True)
             figures |= judge_pairs(lead(scorer, own_pairs, workers), own_pairs)

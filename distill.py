@@ -75,11 +75,10 @@ class Config:
         console.check_ranges(self)
 
 
-def divergence(logits: Tensor, teacher_logits: Tensor, beta: float, vocabulary: int) -> Tensor:
+def divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
     """The generalized Jensen-Shannon divergence, with the KLs that it tends to at its ends: (M, V) each to (M,)."""
-    size = min(vocabulary, logits.shape[1], teacher_logits.shape[1])  # what lies beyond is an embedding's padding
-    student = logits[:, :size].log_softmax(-1)
-    teacher = teacher_logits[:, :size].log_softmax(-1)
+    student = logits.log_softmax(-1)
+    teacher = teacher_logits.log_softmax(-1)
     if beta == 1:
         return kl(student, teacher)
     if beta == 0:
@@ -110,7 +109,7 @@ def answer(student: models.Policy, rows: list[Any], config: Config, workers: par
 
 def forward(student: models.Policy, teacher: models.Policy, sequences: list[Tokens], config: Config) -> Tensor:
     """Each answer's divergence, summed over its tokens: (B,). The logits go through a chunk at a time."""
-    compare = functools.partial(divergence, beta=config.jsd_beta, vocabulary=len(teacher.tokenizer.hf))
+    compare = functools.partial(divergence, beta=config.jsd_beta)
     _, divergences = student(common.collate(sequences), config.temperature, of_logits=compare, beside=teacher)  # (B, T)
     return divergences.sum(1)
 
@@ -139,14 +138,16 @@ def main(config: Config) -> None:
     config = runtime.with_earlier_defaults(config, config.run)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
-    models.check_teacher(config.teacher, config.weights, tokenizer)
+    teacher_stops = models.check_teacher(config.teacher, config.weights, tokenizer)
+    tokenizer.add_stops(teacher_stops, config.source)  # the student will learn to end as the teacher does
     if config.answers == "data":
         train, evals = data.load_texts(config.source, tokenizer)
     else:
         train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    plan = models.Plan(teacher=config.teacher)
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("distill", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("distill", config, config.run, config.weights, batches, evals, workers, plan)
 
     teacher = workers.prepare(models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher"))
     torch.manual_seed(config.seed)

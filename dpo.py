@@ -224,8 +224,9 @@ def main(config: Config) -> None:
         config = replace(config, nll_weight=0.0 if train.has_dialogues else 1.0)
         console.say(f"--nll-weight is {config.nll_weight:g}, its default with this data.")
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    plan = models.Plan(reference=config.ref_model)
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers, plan)
 
     torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))

@@ -174,8 +174,9 @@ def main(config: Config) -> None:
     train, evals = data.load_labelled(config.source, tokenizer)
     advise_on_weights(*data.count_labels(train), config)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
+    plan = models.Plan()
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("kto", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("kto", config, config.run, config.weights, batches, evals, workers, plan)
     # Shuffled, since the two sides of a pair are neighbours, and would not be mismatched.
     shuffled = {name: [held_out[row] for row in held_out.epoch(0, 0)] for name, held_out in evals.items()}
 

@@ -349,8 +349,12 @@ def main(config: Config) -> None:
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
     functions = scoring.Functions(config.rewards, workers)
+    scoring.check(functions, [train, *evals.values()], workers, calls_them=config.run.dry_run)
+    plan = models.Plan(
+        critic=config.value_model, reward_model=config.rewards.reward_model, reward_label=config.rewards.reward_label
+    )
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers, plan)
 
     rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
     learner = build(config, tokenizer, workers)

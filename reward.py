@@ -134,8 +134,9 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    plan = models.Plan(is_scorer=True)
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("reward", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("reward", config, config.run, config.weights, batches, evals, workers, plan)
 
     torch.manual_seed(config.seed)
     model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))  # which may add a pad token

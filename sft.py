@@ -92,8 +92,9 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_texts(config.source, tokenizer)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
+    plan = models.Plan()
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("sft", config, config.run, config.weights, batches, evals, workers)
+    run = runtime.TrainingRun("sft", config, config.run, config.weights, batches, evals, workers, plan)
 
     torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))

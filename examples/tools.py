@@ -31,6 +31,8 @@ class ToolUse:
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
         by_name = {function.__name__: function for function in self.functions}
+        if not name:
+            return "Error: that tool call is malformed."
         if name not in by_name:
             return f"Error: the tools are {', '.join(by_name)}."
         try:
@@ -47,10 +49,8 @@ def calculate(a: float, operation: str, b: float) -> str:
         operation: What to do. (choices: ["+", "-", "*", "/"])
         b: The second number.
     """
-    result = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}[operation](
-        float(a), float(b)
-    )
-    return f"{result:.12g}"
+    operations = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+    return f"{operations[operation](float(a), float(b)):.12g}"
 
 
 class Calculator(ToolUse):

@@ -16,7 +16,7 @@ Values = dict[str, Any]  # by a field's name
 Words = dict[str, list[str]]  # what follows each flag
 
 PATHS = {"model", "ref_model", "reward_model", "value_model", "teacher", "chat_template"}
-PATHS |= {"dataset", "eval_dataset", "reward_fn", "env"}
+PATHS |= {"dataset", "eval_dataset", "row_fn", "reward_fn", "env"}
 _ADD_UP = {"--dataset", "--eval-dataset", "--config"}
 _NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "track", "template_date"}  # by a new run
 

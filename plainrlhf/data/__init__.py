@@ -21,6 +21,7 @@ from plainrlhf.data._judging import (
 )
 from plainrlhf.data._labelled import count_labels
 from plainrlhf.data._load import load_labelled, load_pairs, load_prompts, load_tasks, load_texts
+from plainrlhf.data._paths import listed
 from plainrlhf.data._sources import is_hub_id
 from plainrlhf.data._tokenizer_loading import base_model
 from plainrlhf.data._tokenizer_loading import load as load_tokenizer
@@ -40,6 +41,7 @@ __all__ = [
     "held_out_by",
     "holds_pairs",
     "is_hub_id",
+    "listed",
     "load_labelled",
     "load_pairs",
     "load_prompts",

@@ -6,7 +6,7 @@ import copy
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ import numpy as np
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.data import _cache, _preview, _report
+from plainrlhf.data import _cache, _preview, _ratings, _report
 from plainrlhf.data._reader import Entry, Reader, digest
 from plainrlhf.data._report import FileReport
+from plainrlhf.data._row import Part, naming
 from plainrlhf.data._sources import Source
 from plainrlhf.records import Columns, Prompt
 
@@ -52,6 +53,7 @@ class Dataset:
 
     def _use_cache(self) -> None:
         key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self._reader.flags.data_rules]
+        key.append(self.tokenizer.scores_after_eos)
         self._cached = _cache.cached(key, self._entries)
         self._rows = np.arange(len(self._cached.table))
         self._reports = self._cached.reports
@@ -60,15 +62,19 @@ class Dataset:
 
     def _entries(self, reports: list[FileReport]) -> Iterator[Entry]:
         reports.clear()
-        for part in self._source.parts():
+        parts: Iterable[Part] = self._source.parts()
+        if (layout := self._reader.new_layout()).pairs_ratings:
+            parts = _ratings.by_prompt(parts, layout)
+        for part in parts:
             layout = self._reader.new_layout()
             report = FileReport(reading=part.notes, openings=None if self.streaming else set())
             reports.append(report)
-            for where, number, raw in part.rows:
-                try:
+            for where, number, raw, left_out in part.rows:
+                if left_out:
+                    report.drop(left_out, number)
+                    continue
+                with naming(where):
                     entries = self._reader.entries(layout, raw, number, report)
-                except UserError as error:
-                    raise UserError(f"{where}: {error}") from None
                 yield from entries
             if self.streaming:
                 self._say(is_whole=True)
@@ -101,6 +107,11 @@ class Dataset:
         while window := list(itertools.islice(examples, _SHUFFLE_WINDOW)):
             yield from (window[index] for index in generator.permutation(len(window)))
 
+    def sample(self, count: int) -> Iterator[Any]:
+        """A few examples, as training would draw them."""
+        rows = itertools.islice(self.epoch(0, 0), count)
+        return rows if self.streaming else map(self.__getitem__, rows)
+
     @property
     def parts(self) -> list[Dataset]:
         """One for each name that the user gave."""
@@ -109,6 +120,11 @@ class Dataset:
     @property
     def is_chat(self) -> bool:
         return any(report.is_chat for part in self.parts for report in part._reports)
+
+    @property
+    def column_names(self) -> set[str]:
+        """Those that any row read so far hands to a reward function."""
+        return {name for part in self.parts for report in part._reports for name in report.columns}
 
     @property
     def has_dialogues(self) -> bool:

@@ -1,8 +1,11 @@
 """One row's fields as a prompt and its answers. Whatever it holds is used, or named in its `unused` or its `notes`."""
 
+import re
 from collections.abc import Callable, Sequence
 
-from plainrlhf.data import _splitting, _values
+from plainrlhf.console import UserError
+from plainrlhf.data import _exports, _splitting, _values
+from plainrlhf.data._flags import Flags
 from plainrlhf.data._row import ANSWERS_NEEDED, Kind, Row, Unusable
 from plainrlhf.data._values import is_empty
 from plainrlhf.records import Chat, Columns
@@ -13,8 +16,10 @@ _READ_BUT_NOT_TRAINED = {"pairs": [], "texts": ["rejected"], "prompts": ["chosen
 class Fields:
     """`found` has each field's column, and `layout` the fields that make the row. It remembers which were used."""
 
-    def __init__(self, raw: Columns, found: dict[str, str], layout: list[str], kind: Kind) -> None:
+    def __init__(self, raw: Columns, found: dict[str, str], layout: list[str], kind: Kind, flags: Flags) -> None:
         self._raw = raw
+        self._flags = flags
+        self._mends = flags.data_rules > 1
         self.found = found
         self._layout = layout
         self._kind = kind
@@ -45,13 +50,21 @@ class Fields:
             values[-1] = self.peek(self._layout[-1])  # a plain task whose answer happens to be a chat in JSON
         if isinstance(first, dict) and "messages" in first:  # OpenAI's `input`
             self._row.unused += [f"input.{key}" for key in first if key not in ("messages", "tools")]
-            self._row.template_kwargs |= _values.tools_option(first.get("tools"))
+            self._row.template_kwargs |= self._tools(first.get("tools"))
             values[0] = first["messages"]
+        if self._mends and "'arguments': {" in repr(values):
+            tools = self._row.template_kwargs | self._tools(self.peek("tools"))
+            values = _exports.with_own_arguments(values, tools.get("tools", []))
+        if _exports.as_turns(first) and _exports.as_turns(values[-1]):
+            self._row.notes.add("a JSON list is read as text; if it holds turns, make messages of them with --row-fn")
         return [_values.text_or_chat(value, self.found[name]) for name, value in zip(self._layout, values, strict=True)]
 
-    def read_texts(
-        self, texts: list[str | Chat], wants_chat: bool, is_alpaca: bool, is_templated: Callable[[str], bool]
-    ) -> None:
+    def _tools(self, value: object) -> Columns:
+        if self._mends:
+            value = _exports.without_nulls(value, kept=["default"])
+        return _values.tools_option(value)
+
+    def read_texts(self, texts: list[str | Chat], is_alpaca: bool, is_templated: Callable[[str], bool]) -> None:
         row = self._row
         prompt = texts[0] if self._has_prompt else None
         answers = texts[self._has_prompt :]
@@ -63,11 +76,15 @@ class Fields:
             )
         else:
             names_roles = is_alpaca or "system" in self.found or "history" in self.found
-            is_chat = is_chat or wants_chat or (names_roles and self._has_prompt)
+            is_chat = (
+                is_chat or self._flags.chat or bool(self._flags.system_prompt) or (names_roles and self._has_prompt)
+            )
             if isinstance(prompt, str):
                 prompt = self._with_context(prompt, is_chat)
 
         if is_chat:
+            if self._mends:
+                prompt, answers = _splitting.in_one_form(prompt, answers)
             row.prompt, row.answers = _splitting.chats(prompt, answers, self._kind == "prompts", row.notes)
             row.is_started = self._has_prompt and _splitting.is_started(row.prompt, row.answers)
             self._add_earlier_turns()
@@ -120,17 +137,41 @@ class Fields:
         elif messages[0]["content"] == system:
             self.take("system")
 
+    def _add_system_prompt(self) -> None:
+        row = self._row
+        if not row.is_chat:
+            raise UserError("--system-prompt cannot go into token ids or text that is already templated.")
+        if all(message["role"] != "system" for chat in (row.prompt, *row.answers) for message in chat):
+            row.prompt.insert(0, {"role": "system", "content": self._flags.system_prompt})
+
+    def _drop_tools_if_listed(self) -> None:
+        """Hermes' system messages spell out the schemas, and the template would add them again."""
+        row = self._row
+        system = next(message for chat in (row.prompt, *row.answers) for message in chat)
+        names = [tool["function"]["name"] for tool in row.template_kwargs["tools"]]
+        listed = re.findall(r"""["']name["']:\s*["'](.+?)["']""", system["content"])
+        if system["role"] == "system" and "parameters" in system["content"] and all(name in listed for name in names):
+            del row.template_kwargs["tools"]
+            row.notes.add("the system message lists the tools, so the template does not")
+
     def finished(self) -> Row:
         """With its margin and its template's options."""
         row = self._row
+        if self._flags.system_prompt:  # only now, so that it changes no row's `question`
+            self._add_system_prompt()
         if self._kind == "pairs":
             row.margin = _values.number(self.take("margin"), "margin")
         if row.is_chat:
-            row.template_kwargs |= _values.tools_option(self.take("tools"))
+            row.template_kwargs |= self._tools(self.take("tools"))
+            if self._mends and "tools" in row.template_kwargs:
+                self._drop_tools_if_listed()
             self.take("chat_template_kwargs")
         options = _values.as_json(self.peek("chat_template_kwargs"), "chat_template_kwargs", dict) or {}
         row.template_kwargs = options | row.template_kwargs
 
         used = {self.found.get(field) for field in self._taken if field not in _READ_BUT_NOT_TRAINED[self._kind]}
-        row.unused += [column for column, value in self._raw.items() if column not in used and not is_empty(value)]
+        for column, value in self._raw.items():
+            if column not in used and not is_empty(value):
+                is_reached_into = any(str(path).startswith(f"{column}.") for path in used)
+                row.unused.append(f"the rest of {column}" if is_reached_into else column)
         return row

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,20 +47,6 @@ def _measure(value: object, where: str, depth: int = 0) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def arrow_rows(rows: Iterable[Columns]) -> Rows:
-    for number, row in enumerate(rows, 1):
-        yield number, {key: _without_nulls(value) for key, value in row.items()}
-
-
-def _without_nulls(value: object) -> object:
-    """Arrow gives each object the keys of all others in its column, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_without_nulls, value))
-    return value
-
-
 def read(path: Path, is_column: Callable[[str], bool], encoding: str | None, notes: list[str]) -> Rows:
     """`notes` gets what the user should know about the reading."""
     try:
@@ -68,7 +54,7 @@ def read(path: Path, is_column: Callable[[str], bool], encoding: str | None, not
             from pyarrow import parquet
 
             batches = parquet.ParquetFile(path).iter_batches(batch_size=256)
-            yield from arrow_rows(row for batch in batches for row in batch.to_pylist())
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
             return
         encoding = codecs.lookup(encoding or _encoding(path)).name
         if encoding.startswith("utf-8"):

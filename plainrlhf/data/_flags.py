@@ -27,7 +27,11 @@ class Flags:
     eval_split: str | None = None
     """The split to evaluate; test by default. Alone, it names a split of --dataset."""
     columns: list[str] = field(default_factory=list)
-    """Other column names, as in: prompt=question chosen=response_j. FIELD= leaves a field out."""
+    """Where each field is, as in: prompt=question chosen=answers.0.text. FIELD= leaves a field out."""
+    row_fn: str | None = None
+    """A function, as FILE.py:NAME, from each raw row to a row in a known layout, a list of them, or None."""
+    system_prompt: str | None = None
+    """The system message of every row that has none. It makes plain strings chats."""
     chat: bool = False
     """Treat plain strings as user and assistant turns."""
     max_length: Count | None = None
@@ -49,7 +53,7 @@ class Flags:
     template_date: str | None = None
     """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
     data_rules: tyro.conf.Suppress[int] = 2
-    """No flag. A stored run that began under rules 1 keeps its empty prompts, and holds out by `earlier_questions`."""
+    """No flag. A stored run that began under rules 1 has to get the tokens and the held-out rows that it got then."""
 
     def length_limit(self, of_model: int) -> int:
         return self.max_length or min(1024, of_model)

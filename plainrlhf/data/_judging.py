@@ -70,6 +70,8 @@ def held_out_by(runs: Sequence[PastRun], flags: Flags) -> Flags:
 
 
 def _with_held_out(flags: Flags, run: Flags) -> Flags:
+    if run.row_fn and not flags.row_fn:  # a run folder may be anybody's, so it never decides what code is run
+        raise UserError(f"A run in --model made its rows with a function. To do so too, add: --row-fn {run.row_fn}")
     reading = {name: getattr(flags, name) or getattr(run, name) for name in _HOW_TO_READ}
     flags = dataclasses.replace(flags, eval_split=run.eval_split, **reading)
     datasets = flags.datasets or run.datasets
@@ -91,7 +93,12 @@ def formatted_for(tokenizers: Sequence[Tokenizer], runs: Sequence[PastRun], flag
     if not flags.chat:
         console.say("A model was trained on chats, so plain strings get the chat template, as with --chat.")
     options = [flags.chat_template_kwargs, *(run.flags.chat_template_kwargs for run in reversed(runs))]
-    return dataclasses.replace(flags, chat=True, chat_template_kwargs=next(filter(None, options), None))
+    flags = dataclasses.replace(flags, chat=True, chat_template_kwargs=next(filter(None, options), None))
+    for run in reversed(runs):
+        if flags.system_prompt is None and run.flags.system_prompt:
+            console.say(f"taking the --system-prompt of {run.name}")
+            flags.system_prompt = run.flags.system_prompt
+    return flags
 
 
 def holds_pairs(flags: Flags) -> bool:
@@ -102,7 +109,8 @@ def holds_pairs(flags: Flags) -> bool:
     source = Source(
         names[0], dataclasses.replace(flags, dataset=flags.dataset or names), is_for_training, layout.is_column
     )
-    return layout.fits(next(next(source.parts()).rows).columns)
+    rows = (row.columns for part in source.parts() for row in part.rows if not row.left_out)
+    return layout.fits(next(rows, {}))
 
 
 def pairs_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun], for_scorer: bool = False) -> Dataset:

@@ -1,11 +1,10 @@
 """Single answers with a thumbs up or down, from rows that have a label or from pairs."""
 
 import dataclasses
-import itertools
 import json
 
 from plainrlhf.console import UserError
-from plainrlhf.data import _values
+from plainrlhf.data import _advice, _paths, _values
 from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._fields import Fields
 from plainrlhf.data._layouts import Layout
@@ -47,10 +46,8 @@ class _LabelledLayout(Layout):
             return
         self._kind = "texts"
         if "label" not in self._find(raw):
-            raise UserError(
-                f"no column 'label', and no pair of answers. The columns are: {', '.join(raw)}. Say which is which, "
-                "as in: --columns prompt=COLUMN completion=COLUMN label=COLUMN"
-            )
+            advice = _advice.generic(["prompt", "completion", "label"])
+            raise UserError(f"no column 'label', and no pair of answers. {_paths.listed(raw)} {advice}")
 
     def _single(self, raw: Columns) -> Row:
         (row,) = super().parse(raw)
@@ -97,6 +94,5 @@ class LabelledReader(Reader):
 
 def count_labels(train: Dataset) -> tuple[int, int]:
     """The liked and the disliked, in all rows or in 2,000 as training draws them."""
-    rows = itertools.islice(train.epoch(0, 0), _COUNTED)
-    labels = [(row if train.streaming else train[row]).is_liked for row in rows]
+    labels = [example.is_liked for example in train.sample(_COUNTED)]
     return labels.count(True), labels.count(False)

@@ -1,9 +1,12 @@
 """Which of a file's columns is which. docs/data.md shows each layout."""
 
+import dataclasses
+import functools
+import re
 from collections.abc import Callable
 
 from plainrlhf.console import UserError
-from plainrlhf.data import _advice, _fields, _values, _verdicts
+from plainrlhf.data import _advice, _exports, _fields, _paths, _values, _verdicts
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._row import Kind, Row, Unusable
 from plainrlhf.data._values import is_empty, normal, refusal
@@ -23,6 +26,8 @@ _FIELDS = {
 }
 _FIELDS |= {name: [name] for name in ("input", "context", "history", "text", "margin", "tools", "chat_template_kwargs")}
 _FIELDS |= {name: [name] for name in ("input_ids", "chosen_input_ids", "rejected_input_ids")}
+_ASKING = ("prompt", "messages", "system", "input", "context", "history", "tools", "chat_template_kwargs")
+_KNOWN = [*_FIELDS, *_verdicts.FIELDS]
 # The sets of fields that make a row of each kind, in order of preference.
 _WHOLE_TEXTS = ["chosen", "rejected"]
 _PAIRS = [["prompt", *_WHOLE_TEXTS], ["messages", *_WHOLE_TEXTS], _WHOLE_TEXTS]
@@ -33,15 +38,10 @@ _LAYOUTS = {
 }
 
 
-def _mapped_columns(entries: list[str]) -> Found:
-    fields = [*_FIELDS, *_verdicts.FIELDS]
-    mapped = {}
-    for entry in entries:
-        name, equals, column = entry.partition("=")
-        if name not in fields or not equals:
-            raise UserError(f"--columns {entry}: write FIELD=COLUMN, where FIELD is one of {', '.join(fields)}.")
-        mapped[name] = normal(column)
-    return mapped
+def check_fields(flags: Flags) -> None:
+    """Where there is no reward function to ask for a column by any other name."""
+    for name in _paths.by_name(flags.columns).keys() - _KNOWN:
+        raise UserError(f"--columns {name}=: write FIELD=COLUMN, where FIELD is one of {', '.join(_KNOWN)}.")
 
 
 class Layout:
@@ -53,8 +53,12 @@ class Layout:
         self._kind = kind
         self._flags = flags
         self._is_templated = is_templated
-        self._mapped = _mapped_columns(flags.columns)
-        taken = self._mapped.values()
+        self._mapped = {name: normal(path) for name, path in _paths.by_name(flags.columns).items()}
+        self.pairs_ratings = kind != "prompts" and bool(self._mapped.get("score"))
+        if self.pairs_ratings and flags.streaming:
+            raise UserError("--columns score= has to read all rows first, so it does not go with --streaming.")
+        taken = {path for name, path in self._mapped.items() if name in _KNOWN}
+        taken |= {path.partition(".")[0] for path in taken} & {"input", "context", "history"}
         self._names = {field: [name for name in names if name not in taken] for field, names in _FIELDS.items()}
         for field, column in self._mapped.items():
             self._names[field] = [column] if column else []  # FIELD= leaves it out
@@ -76,6 +80,8 @@ class Layout:
     def parse(self, raw: Columns) -> list[Row]:
         """One row, or a pair for every two answers of a ranked list."""
         found = self._find(raw)
+        if self._flags.data_rules > 1:
+            raw = self._with_turns_as_chats(raw, found)
         if not self._required:
             self._choose(found, raw)
         if not self._verdicts:
@@ -92,6 +98,26 @@ class Layout:
         found = {field: column for field, column in found.items() if column not in replaced}
         found |= {"chosen": f"the better of {replaced[0]}", "rejected": "the answers that lost"}
         return [self._row(rest | {found["chosen"]: better, found["rejected"]: worse}, found) for better, worse in pairs]
+
+    def rating(self, raw: Columns) -> tuple[str, Columns, object]:
+        """Of a row that rates one answer: what the prompt's rows have in common, its columns, and the score."""
+        found = self._find(raw)
+        answer = found.get("completion") or found.get("messages")
+        if not answer or "score" not in found:
+            raise UserError(f"no rated answer. {_paths.listed(raw)} {_advice.generic(['completion', 'score'])}")
+        score = raw[found["score"]]
+        _values.number(score, found["score"])
+        asking = {found[field]: raw[found[field]] for field in _ASKING if found.get(field) not in (None, answer)}
+        chat = _values.text_or_chat(_values.chat_from_text(raw[answer], answer), answer)
+        return repr([asking, answer, isinstance(chat, list) and chat[:-1]]), asking, score
+
+    def _with_turns_as_chats(self, raw: Columns, found: Found) -> Columns:
+        if "prompt" not in found or not _exports.as_turns(raw[found["prompt"]]):
+            return raw
+        sides = [found[field] for field in ("chosen", "rejected", "first", "second") if field in found]
+        sides = sides if len(sides) == 2 else _verdicts.two_answers(raw)
+        chats = _exports.chats_from_turns(raw[found["prompt"]], [raw[side] for side in sides])
+        return raw | dict(zip([found["prompt"], *sides], chats, strict=False))
 
     def _find(self, raw: Columns) -> Found:
         present = {normal(column): column for column in reversed(raw)}
@@ -111,18 +137,36 @@ class Layout:
         return [fields for fields in _LAYOUTS[self._kind] if set(fields) <= set(found)]
 
     def _choose(self, found: Found, raw: Columns) -> None:
-        for field, column in self._mapped.items():
-            if column and field not in found and any(field in fields for fields in _LAYOUTS[self._kind]):
-                raise UserError(f"--columns {field}={column}: no such column. The columns are: {', '.join(raw)}.")
+        for name, column in self._mapped.items():
+            is_needed = any(name in fields for fields in _LAYOUTS[self._kind]) and column
+            if name not in found and (is_needed or name not in _KNOWN):
+                raise UserError(f"--columns {name}={column}: no such column. {_paths.listed(raw)}")
         layouts = self._layouts_with(found)
-        if not layouts or (self._kind == "texts" and not self._has_answer(found, raw)):
+        if self.pairs_ratings:
+            answer = found.pop("completion", None) or found.pop("messages")
+            self._verdicts = _verdicts.AnswerList([answer], [found["score"]])
+        elif not layouts or (self._kind == "texts" and not self._has_answer(found, raw)):
             self._verdicts = _verdicts.find(raw, self._mapped, self._flags)
         if self._verdicts:
             layouts = [fields for fields in _PAIRS if set(fields) <= {*found, *_WHOLE_TEXTS}]
         if not layouts:
-            raise UserError(_advice.ask_for_columns(self._kind, found, raw))
+            works = functools.partial(self._reads, raw)
+            raise UserError(_advice.ask_for_columns(self._kind, found, raw, self._flags.columns, works))
         self._required = max(layouts, key=lambda fields: len(self._mapped.keys() & fields))
+        if "completion" in self._required and "completion" not in self._mapped:
+            self._refuse_bare_answer(found["completion"], raw)
         self.description = self._describe(found, raw)
+
+    def _reads(self, raw: Columns, columns: list[str]) -> bool:
+        try:
+            return bool(Layout(self._kind, dataclasses.replace(self._flags, columns=columns)).parse(raw))
+        except (UserError, Unusable):
+            return False
+
+    def _refuse_bare_answer(self, column: str, raw: Columns) -> None:
+        working = [name for name in raw if re.search(_advice.WORKING, normal(name))]
+        if working and normal(column) == "answer":
+            raise UserError(f"train on {working[0]!r} or on {column!r}? {_advice.generic(['prompt', 'completion'])}")
 
     def _has_answer(self, found: Found, raw: Columns) -> bool:
         if "messages" in found:
@@ -149,7 +193,7 @@ class Layout:
         layout = self._required
         if layout == _WHOLE_TEXTS and "prompt" in found:  # in this row, if not in the first
             layout = _PAIRS[0]
-        fields = _fields.Fields(raw, found, layout, self._kind)
+        fields = _fields.Fields(raw, found, layout, self._kind, self._flags)
         if layout[0].endswith("input_ids"):
             fields.read_ids()
         else:
@@ -157,8 +201,10 @@ class Layout:
             if self._kind == "texts" and layout[-1] in ("completion", "messages"):
                 self._check_thumbs(fields)
             is_alpaca = normal(found[layout[0]]) == "instruction" and "prompt" not in self._mapped
-            fields.read_texts(texts, self._flags.chat, is_alpaca, self._is_templated)
+            fields.read_texts(texts, is_alpaca, self._is_templated)
         row = fields.finished()
+        if self._flags.data_rules > 1:  # a reward function may ask for a column by the name that --columns gave it
+            row.columns |= {name: raw[found[name]] for name in self._mapped if name in found and name != layout[0]}
         if "chosen" in self._mapped and _verdicts.has_verdict(list(row.others)):
             row.notes.add("a column seems to say which answer won, but --columns chosen= overrules it")
         return row

@@ -12,6 +12,7 @@ from plainrlhf.console import UserError
 from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._labelled import LabelledReader
+from plainrlhf.data._layouts import check_fields
 from plainrlhf.data._mixture import joined
 from plainrlhf.data._reader import Reader
 from plainrlhf.data._tasks import TaskReader
@@ -26,11 +27,13 @@ class Splits(NamedTuple):
 
 def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Splits:
     """As `Pair`s."""
+    check_fields(flags)
     return load(Reader(flags, tokenizer, "pairs", for_scorer), example="pairs")
 
 
 def load_texts(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Tokens`, for supervised training."""
+    check_fields(flags)
     return load(Reader(flags, tokenizer, "texts"), example="pairs")
 
 
@@ -41,6 +44,7 @@ def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> Spl
 
 def load_labelled(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Labelled` answers. A pair gives one that is liked and one that is not."""
+    check_fields(flags)
     return load(LabelledReader(flags, tokenizer, "texts"), example="pairs")
 
 

@@ -84,6 +84,8 @@ class Reader:
         later = (flags.encoding, flags.winner_values, flags.answer_order, self._options)
         if any(later):
             settings += (later,)
+        if flags.system_prompt:
+            settings += (flags.system_prompt,)
         tokenizer = self.tokenizer
         if self._for_scorer and flags.streaming:  # as the scorer will have it
             tokenizer = copy.deepcopy(tokenizer)

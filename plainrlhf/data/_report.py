@@ -27,6 +27,7 @@ class FileReport:
     notes: dict[str, _Tally] = field(default_factory=dict)
     reading: list[str] = field(default_factory=list)  # notes on the whole file
     unused: dict[str, None] = field(default_factory=dict)  # in order
+    columns: dict[str, None] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=Counter)  # how many rows have each
     openings: set[str] | None = None  # if they are wanted. Dropped rows' too, so that the tokenizer changes no split
 
@@ -34,10 +35,11 @@ class FileReport:
         self.is_chat |= row.is_chat
         self.has_dialogues |= row.is_dialogue
         self.unused |= dict.fromkeys(row.unused)
+        self.columns |= dict.fromkeys(row.columns)
         if row.opening and self.openings is not None:
             self.openings.add(row.opening)
 
-    def drop(self, reason: Unusable, number: int) -> None:
+    def drop(self, reason: Unusable | str, number: int) -> None:
         _count(self.dropped, str(reason), number)
 
     def keep(self, examples: int, notes: set[str], number: int) -> None:

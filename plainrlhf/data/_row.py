@@ -1,8 +1,11 @@
-"""The one form that every layout is reduced to."""
+"""A row as a file gives it, and the one form that every layout is reduced to."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from plainrlhf.console import UserError
 from plainrlhf.records import Columns
 
 Kind = Literal["pairs", "texts", "prompts"]  # what a script needs of a row
@@ -11,6 +14,28 @@ ANSWERS_NEEDED = {"pairs": 2, "texts": 1, "prompts": 0}
 
 class Unusable(Exception):
     """A well-formed row that cannot be trained on. It is dropped, and counted under this reason."""
+
+
+class RawRow(NamedTuple):
+    where: str  # for messages
+    number: int
+    columns: Columns
+    left_out: str = ""  # why, if it is
+
+
+class Part(NamedTuple):
+    """One file, or a whole data set that `datasets` reads."""
+
+    rows: Iterator[RawRow]
+    notes: list[str]  # it fills as the rows are read
+
+
+@contextlib.contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 @dataclass

@@ -6,32 +6,20 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.data import _files
+from plainrlhf.data import _exports, _files, _paths
 from plainrlhf.data._flags import Flags
-from plainrlhf.records import Columns
+from plainrlhf.data._row import Part, RawRow
+from plainrlhf.data._row_fn import RowFunction
 
 if TYPE_CHECKING:  # it takes seconds to import
     import datasets
 
 _HELD_OUT = r" (test|testing|val|valid|validation|dev|devel|eval|evaluation|h[eo]ld ?out|unseen) ?(s|set|data)? "
 _TRAINING = r" train(ing)? ?(set|data)? "
-
-
-class RawRow(NamedTuple):
-    where: str  # for messages
-    number: int
-    columns: Columns
-
-
-class Part(NamedTuple):
-    """One file, or a whole data set that `datasets` reads."""
-
-    rows: Iterator[RawRow]
-    notes: list[str]  # it fills as the rows are read
 
 
 def is_hub_id(name: str) -> bool:
@@ -46,7 +34,7 @@ class Source:
     def __init__(self, name: str, flags: Flags, training: bool, is_column: Callable[[str], bool]) -> None:
         self._name = name
         self._is_column = is_column
-        self._encoding = flags.encoding
+        self._flags = flags
         self._streams = flags.streaming and training
         self.files: list[Path] = []
         self.left_out: list[str] = []
@@ -77,6 +65,13 @@ class Source:
 
     def fingerprint(self) -> str:
         """Changes whenever the content does, whatever the files' names and dates. A stream may be too long for that."""
+        if self._flags.row_fn and not self._streams:  # the function may depend on any file, so its results count
+            results = hashlib.sha256()
+            for part in self.parts():
+                for row in part.rows:
+                    results.update(ascii(row[1:]).encode())
+                results.update(ascii(part.notes).encode())
+            return results.hexdigest()
         if self.files:
             return str(list(map(_file_digest, self.files)))
         if self._streams:
@@ -85,11 +80,24 @@ class Source:
         return str([self._recipe, [_file_digest(Path(each["filename"])) for each in self._dataset.cache_files]])
 
     def parts(self) -> Iterator[Part]:
+        row_fn = RowFunction(self._flags.row_fn) if self._flags.row_fn else None
         for path in self.files:
             notes: list[str] = []
-            yield Part(_checked(str(path), _files.read(path, self._is_column, self._encoding, notes)), notes)
+            rows = _checked(str(path), _files.read(path, self._is_column, self._flags.encoding, notes))
+            yield Part(self._reshaped(rows, row_fn, is_arrow=_files.suffix(path) == ".parquet"), notes)
         if not self.files:
-            yield Part(_checked(self._name, _files.arrow_rows(self._dataset)), [])
+            yield Part(self._reshaped(_checked(self._name, enumerate(self._dataset, 1)), row_fn, is_arrow=True), [])
+
+    def _reshaped(self, rows: Iterator[RawRow], row_fn: RowFunction | None, is_arrow: bool) -> Iterator[RawRow]:
+        paths = list(_paths.by_name(self._flags.columns).values())
+        if self._flags.data_rules > 1:
+            rows = _exports.marking_totals(rows)
+        for row in row_fn(rows) if row_fn else rows:
+            _files.check_size(row.columns, row.where)
+            columns = _paths.with_columns_for(paths, row.columns)
+            if is_arrow:
+                columns = {name: _exports.without_nulls(value) for name, value in columns.items()}
+            yield row._replace(columns=columns)
 
 
 def _file_digest(path: Path) -> str:
@@ -104,7 +112,6 @@ def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
         where = f"{origin}, row {number}"
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}.")
-        _files.check_size(row, where)
         if any(value is not None and value != "" for value in row.values()):
             has_rows = True
             yield RawRow(where, number, row)

@@ -10,6 +10,7 @@ from plainrlhf.data._values import as_chat
 from plainrlhf.records import Chat
 
 _HH_TURN = "\n\nAssistant:"
+_ASKING = ("system", "user")
 
 
 def is_blank(text: str | Chat) -> bool:
@@ -40,6 +41,18 @@ def strings(texts: list[str], kind: Kind, notes: set[str]) -> tuple[str | None, 
     return shared, [text[len(shared) :] for text in texts]
 
 
+def in_one_form(prompt: str | Chat | None, answers: list[str | Chat]) -> tuple[str | Chat | None, list[str | Chat]]:
+    """One answer may be a whole chat, or stand at the prompt's end, while the other is only the last reply."""
+    replies = [as_chat(answer, "assistant") for answer in answers]
+    if isinstance(prompt, list) and len(replies) == 2 and prompt[-1:] in replies:
+        prompt = prompt[:-1]
+    whole = [chat for chat in replies if chat and chat[0]["role"] in _ASKING]
+    if len(whole) != 1 or len(replies) != 2:
+        return prompt, answers
+    asking = whole[0][: 1 + max(index for index, message in enumerate(whole[0]) if message["role"] in _ASKING)]
+    return prompt, [chat if chat is whole[0] or not chat else asking + chat for chat in replies]
+
+
 def chats(
     given: str | Chat | None, texts: list[str | Chat], for_sampling: bool, notes: set[str]
 ) -> tuple[Chat, list[Chat]]:
@@ -51,10 +64,13 @@ def chats(
             notes.add("the chat's last reply is left out, to be sampled")
         return prompt, []
     if given is None and any(isinstance(text, str) and not text.lstrip().startswith("Human:") for text in texts):
-        raise UserError("plain texts with no prompt cannot become chats. Drop --chat, or add --columns prompt=NAME.")
+        raise UserError(
+            "plain texts with no prompt cannot become chats. Drop --chat and --system-prompt, or name the prompt with "
+            "--columns prompt=COLUMN."
+        )
     prompt = as_chat(given or [], "user")
     answers = [as_chat(text, "assistant") for text in texts]
-    if not answers or not all(answer and answer[0]["role"] in ("system", "user") for answer in answers):
+    if not answers or not all(answer and answer[0]["role"] in _ASKING for answer in answers):
         return list(prompt), answers
     shared = 0
     while len(answers) > 1 and shared < min(map(len, answers)) - 1 and answers[0][shared] == answers[1][shared]:

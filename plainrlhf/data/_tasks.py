@@ -3,7 +3,7 @@
 import json
 
 from plainrlhf.console import UserError
-from plainrlhf.data import _values
+from plainrlhf.data import _paths, _values
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._layouts import Layout
 from plainrlhf.data._reader import Entry, Reader, named_columns, question_hash, short_hash
@@ -42,11 +42,12 @@ class TaskReader(Reader):
     def _renamed(self, raw: Columns) -> Columns:
         """By --columns NAME=COLUMN, where NAME= leaves one out."""
         row = named_columns(raw)
-        for entry in self.flags.columns:
-            name, equals, column = entry.partition("=")
-            if not equals or (column or name) not in raw:
-                raise UserError(f"--columns {entry}: write NAME=COLUMN. The columns are: {', '.join(raw)}.")
-            row.pop(column or name, None)
+        paths = _paths.by_name(self.flags.columns)
+        for name, column in paths.items():
+            if (column or name) not in raw:
+                raise UserError(f"--columns {name}={column}: write NAME=COLUMN. {_paths.listed(raw)}")
+            if column not in paths:  # two names may be swapped
+                row.pop(column or name, None)
             if column:
                 row[name] = raw[column]
         return row

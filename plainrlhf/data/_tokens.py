@@ -22,6 +22,7 @@ from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.data._chats import Chats, Rendered, Span
 from plainrlhf.data._dialect import BREAK, USER, Dialect, is_tag
+from plainrlhf.data._flags import Flags
 from plainrlhf.data._row import Row, Unusable
 from plainrlhf.records import Chat, Columns, Tokens
 
@@ -53,6 +54,9 @@ class Tokenizer:
         self._closing = wrapped[start + len(bare) :]
 
         self._model_stops = [stop for stop in (hf.eos_token_id, *stops) if stop is not None and stop < len(hf)]
+        self._added_stops: list[int] = []
+        self._new_rows: list[int] = []
+        self.scores_after_eos: bool | None = None  # of another trainer's reward model, on plain text
         self._has_new_template = False
         self._day = datetime.date.today()
         self.processor_files: dict[str, bytes] = {}  # a multimodal model is no use without them
@@ -89,9 +93,10 @@ class Tokenizer:
         """Chat tokens whose embeddings the model may never have trained."""
         is_base_model = self.format == "chat" and not set(self._turn_ends) <= set(self._model_stops)
         if not self._has_new_template and not is_base_model:
-            return []
+            return self._new_rows
         source = self.dialect.source + self.dialect.sample
-        return sorted(index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in source)
+        in_chats = {index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in source}
+        return sorted(in_chats.union(self._new_rows))
 
     def fingerprint(self) -> str:
         vocabulary = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
@@ -126,6 +131,13 @@ class Tokenizer:
             self.hf.add_tokens([token for token in theirs if token.content.strip() and token.content in text])
         self._study_template()
 
+    def add_stops(self, stop_ids: list[int], flags: Flags) -> None:
+        """Let these end an answer too, in sampling and in the saved model."""
+        self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
+        if flags.data_rules > 1:
+            self._new_rows = self._added_stops
+        self._study_template()
+
     def use_distinct_pad(self) -> None:
         """Stock classifiers read the last token that is not the pad, so the pad must never end a text."""
         if self.hf.pad_token_id in (None, *self.stop_ids, *self._closing):
@@ -148,7 +160,9 @@ class Tokenizer:
         dialect = self.dialect = Dialect(self.hf, self.hf.convert_ids_to_tokens(self._model_stops), self._day)
         self._turn_ends = [added[token] for token in (dialect.earlier_turn_end, dialect.turn_end) if token in added]
         other_ends = [added[token] for token in ("<|endoftext|>", dialect.call_end) if token in added]
-        self.stop_ids: list[int] = list(dict.fromkeys(self._model_stops + self._turn_ends + other_ends))
+        stop_ids = self._model_stops + self._turn_ends + other_ends + self._added_stops
+        self.stop_ids: list[int] = list(dict.fromkeys(stop_ids))
+        self.size: int = max([len(self.hf) - 1, *added.values()]) + 1  # the embeddings may be padded beyond it
 
         special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
         self._hidden_ids = {added[token] for token in special if not is_tag(token)} | {*self._model_stops}
@@ -197,7 +211,7 @@ class Tokenizer:
             prompt = str(self.chats.as_text("".join(message["content"] + "\n\n" for message in prompt), set()))
         completion = self.chats.as_text(completion, set())
         text = prompt + completion
-        if self.format == "plain":
+        if self.format == "plain" or self.scores_after_eos:
             text = self._render(Row(prompt), completion, for_scorer=True).text
         ids = self._opened(self.encode_rendered(text), is_chat=False) + self._closing
         if len(ids) > self.max_length:
@@ -211,10 +225,9 @@ class Tokenizer:
         return Tokens(tokens.ids[:length], tokens.scored[:length])
 
     def _check_ids(self, sequences: list[list[int]]) -> None:
-        size = max(self._config.vocab_size, len(self.hf))
-        if wrong := [token for ids in sequences for token in ids if not 0 <= token < size]:
+        if wrong := [token for ids in sequences for token in ids if not 0 <= token < self.size]:
             raise UserError(
-                f"input_ids holds {wrong[0]}, outside this model's vocabulary of {size}. Tokenize it again."
+                f"input_ids holds {wrong[0]}, outside this model's vocabulary of {self.size}. Tokenize it again."
             )
 
     def _given_ids(self, sequences: list[list[int]]) -> list[Tokens]:
@@ -231,7 +244,8 @@ class Tokenizer:
             return Rendered(self._settled(text), spans)
         prompt = row.prompt or ""
         text, stop = self.chats.strip_stops(prompt + answer)
-        if not (for_scorer and self._closing):  # an encoder has its closing token instead
+        ends_with_eos = not self._closing if self.scores_after_eos is None else self.scores_after_eos
+        if not for_scorer or ends_with_eos:  # an encoder has its closing token instead
             turn_end = self.chats.is_templated(text) and self.dialect.turn_end
             text += stop or turn_end or self.hf.eos_token or ""
         start = min(len(prompt), len(text.removesuffix(stop)))

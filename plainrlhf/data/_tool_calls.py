@@ -13,6 +13,13 @@ from plainrlhf.records import Columns
 _NAME = "name7f3a"
 _ARGUMENTS = {"key7f3a": "value7f3a", "other7f3a": "last7f3a"}
 _TRIAL_ARGUMENTS = {"count": 3, "place": "St Ives, Cornwall"}
+_OPENING_TAG = re.compile(r"[<\[][^<>\[\]]*(tool|function)[^<>\[\]]*[>\]]|to=functions\.", re.IGNORECASE)
+_BARE_OPENING = r'\A\s*(?:<\|python_tag\|>)?(?=\s*\{\s*"(?:name|type)")'  # Llama 3's call is its whole turn
+_THINKING = re.compile(
+    r"([<\[](seed:)?think(ing)?[>\]]|<\|channel\|?>(analysis|thought)|<\|content_thinking\|>|to=self\b).*?"
+    r"([<\[]/(seed:)?think(ing)?[>\]]|<channel\|>|<\|(end|end_message|eom)\|>|\Z)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class _Spelling(NamedTuple):
@@ -32,6 +39,8 @@ class CallReader:
     def __init__(self, spell: Callable[[str, Columns], str]) -> None:
         sample = spell(_NAME, _ARGUMENTS)
         self._keys = _keys_of_whole_object(sample)
+        tag = _OPENING_TAG.search(sample)
+        self._opening = re.compile(f"({re.escape(tag[0]) if tag else _BARE_OPENING})")
         pieces = re.split("|".join([_NAME, *_ARGUMENTS, *_ARGUMENTS.values()]), sample)
         spelling = _Spelling(*pieces[-6:]) if len(pieces) >= 6 else _Spelling()
         self._name = re.compile(_loosely(spelling.before_name.rstrip()[-8:]) + r"\s*([\w.-]+)")
@@ -48,21 +57,29 @@ class CallReader:
             raise UserError("cannot read this model's tool calls. Drop `tool_calls` from `step`, and parse its `text`.")
 
     def read(self, text: str, tools: list[Columns]) -> list[Columns]:
-        calls = self._candidates(text.rpartition("</think>")[2], tools)
-        return [
-            {"name": name, "arguments": arguments}
-            for name, arguments in calls
-            if isinstance(name, str) and isinstance(arguments, dict)
-        ]
+        """A call counts only after the tag that opens one, and outside thinking. A malformed one has no name."""
+        _, *parts = self._opening.split(_THINKING.sub("", text).rpartition("</think>")[2])
+        calls = []
+        for opening, rest in zip(parts[::2], parts[1::2], strict=True):
+            for name, arguments in list(self._candidates(opening, rest, tools)) or [("", {})]:
+                if not (isinstance(name, str) and isinstance(arguments, dict)):
+                    name, arguments = "", {}
+                calls.append({"name": name, "arguments": arguments})
+        return calls
 
-    def _candidates(self, text: str, tools: list[Columns]) -> Iterator[tuple[object, object]]:
+    def _candidates(self, opening: str, text: str, tools: list[Columns]) -> Iterator[tuple[object, object]]:
         """Names and arguments, which may be malformed."""
         if self._keys:
             name_key, arguments_key = self._keys
-            for found in _objects(text):
+            while (text := text.lstrip(" \n\t,;[")).startswith("{"):
+                found, end = _object_at(text, 0)
+                if found is None:
+                    yield None, None
+                    return
                 yield found.get(name_key), found.get(arguments_key)
+                text = text[end:]
             return
-        parts = self._name.split(text)
+        parts = self._name.split(opening + text)
         for name, rest in zip(parts[1::2], parts[2::2], strict=True):
             if self._tagged_argument:
                 yield name, _typed(dict(self._tagged_argument.findall(rest)), name, tools)

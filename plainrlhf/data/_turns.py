@@ -21,6 +21,7 @@ class Turns:
             raise UserError("Turns need a chat template, and the model has none. Add --chat-template FILE_OR_MODEL.")
         self.tokenizer = tokenizer.on_day(flags.template_date)
         self._options = flags.template_options()
+        self._system_prompt = flags.system_prompt
         # Tool and think tags too: with one, a tool's result could close itself and go on as the model.
         self._tag = any_of(token for token in tokenizer.hf.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
         # A text of so many characters fills the episode, even if it is made of the longest token alone.
@@ -30,6 +31,8 @@ class Turns:
         chat = self._as_chat(messages, "reset")
         if chat[-1]["role"] == "assistant":
             raise UserError("the opening must not end with an assistant's message: that turn is the model's.")
+        if self._system_prompt and chat[0]["role"] != "system":
+            chat.insert(0, {"role": "system", "content": self._system_prompt})
         return self.tokenizer.encode_prompt(Row(chat, template_kwargs=self._options | _values.tools_option(tools)))
 
     def after(self, response: list[int], observation: object) -> list[int]:
@@ -83,14 +86,24 @@ class Turns:
         return text, ""
 
     def tool_calls(self, response: list[int], tools: list[Columns] | None) -> list[Columns]:
-        """Each well-formed call in a response, as its `name` and `arguments`."""
-        return self.call_reader.read(self.tokenizer.decode(response), [_values.tool(tool) for tool in tools or []])
+        """Each call in a response, as its `name` and `arguments`. Both are empty if it is malformed."""
+        return self.call_reader.read(self.text(response, special=True), [_values.tool(tool) for tool in tools or []])
+
+    def text(self, response: list[int], special: bool = False) -> str:
+        """If the template opened a think block that the response never closes, the text shows that."""
+        text = self.tokenizer.decode(response, special)
+        return f"<think>{text}" if self._opens_thinking and "</think>" not in text else text
+
+    @functools.cached_property
+    def _opens_thinking(self) -> bool:
+        return self.tokenizer.chats.prompt(Row([USER], template_kwargs=self._options)).rstrip().endswith("<think>")
 
     @functools.cached_property
     def call_reader(self) -> CallReader:
         def spell(name: str, arguments: Columns) -> str:
             chat = [USER | {"content": MARK}, calling((name, arguments, "call00000"))]
             prepared = self.tokenizer.chats.prepare(chat, self._options, set())
-            return self.tokenizer.dialect.render(*prepared).rpartition(MARK)[2]
+            turn = self.tokenizer.dialect.render(*prepared).rpartition(MARK)[2]
+            return turn.lstrip().removeprefix(self.tokenizer.dialect.header)
 
         return CallReader(spell)

@@ -21,7 +21,6 @@ _ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "o
 _YES = "true yes 1 1.0 up thumbs_up good like liked 👍".split()
 _NO = "false no 0 0.0 -1 down thumbs_down bad dislike disliked 👎".split()
 _YES_NO = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
-_PART_KINDS = {"input_text": "text", "output_text": "text", "thinking": "reasoning"}
 
 
 def refusal(name: str, complaint: str) -> UserError:
@@ -139,7 +138,8 @@ def history(value: object, name: str) -> Chat:
 
 def _message(raw: object, name: str) -> Message:
     if not isinstance(raw, dict) or not {"content", "value", "tool_calls", "function_call"} & set(raw):
-        raise refusal(name, f"must hold messages with a role and a content, not {str(raw)[:60]}.")
+        advice = "Reach the text with a path, as in --columns chosen=answers.0.text, or with --row-fn."
+        raise refusal(name, f"must hold messages with a role and a content, not {str(raw)[:60]}. {advice}")
     if (role := _role(raw)) not in _ROLES:
         raise refusal(name, f"has the role {role!r}. Use system, user, assistant or tool.")
     renamed = ("from", "value", "tool_calls", "function_call")
@@ -147,11 +147,7 @@ def _message(raw: object, name: str) -> Message:
     content = raw.get("content", raw.get("value"))
     calls = raw.get("tool_calls") or raw.get("function_call")
     if isinstance(content, list):
-        parts = _parts(content, name)
-        content = "".join(parts["text"])
-        calls = calls or [as_json(each, name, dict) for each in parts["tool_call"]]
-        if parts["reasoning"]:
-            message["reasoning_content"] = "".join(parts["reasoning"])
+        content = "".join(_text_of_part(part, name) for part in content)
     if role == "function_call":  # ShareGPT's, whose text is the call
         calls = content
         content = ""
@@ -165,21 +161,14 @@ def _message(raw: object, name: str) -> Message:
     return message
 
 
-def _parts(content: list[object], name: str) -> dict[str, list[str]]:
-    """The texts of a content that is a list, by their kind."""
-    parts: dict[str, list[str]] = {"text": [], "reasoning": [], "tool_call": []}
-    for part in content:
-        if isinstance(part, str):
-            part = {"text": part}
-        elif not isinstance(part, dict):
-            part = {"type": part}
-        given_kind = str(part.get("type", "text"))
-        kind = _PART_KINDS.get(given_kind, given_kind)
-        said = [part[key] for key in ("text", "value", "content", given_kind) if key in part]
-        if kind not in parts or not said:
-            raise refusal(name, f"has a part of type {given_kind[:60]!r} with no text. Only text can be trained.")
-        parts[kind].append(text(said[0], name))
-    return parts
+def _text_of_part(part: object, name: str) -> str:
+    if not isinstance(part, dict):
+        return text(part, name)
+    kind = str(part.get("type", "text"))
+    said = [part[key] for key in ("text", "value", "content") if key in part]
+    if kind not in ("text", "input_text", "output_text") or not said:
+        raise refusal(name, f"has a part of type {kind[:60]!r}. Only text is read: make it that with --row-fn.")
+    return text(said[0], name)
 
 
 def as_chat(value: str | Chat, role: str) -> Chat:

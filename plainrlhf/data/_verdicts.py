@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plainrlhf.console import UserError
-from plainrlhf.data import _values
+from plainrlhf.data import _paths, _values
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._values import normal, refusal
 from plainrlhf.records import Columns
 
-FIELDS = ("first", "second", "winner", "answers", "scores", "ranks", "order")
+FIELDS = ("first", "second", "winner", "answers", "scores", "ranks", "score")
 _SIDES = (("0", "1"), ("1", "2"), ("a", "b"))
 _ANSWER = r"(response|answer|completion|output|conversation|summary|candidate|human_ref|reply|generation|option|text)_?"
 _SCORE = r"(winner_model|winner|score|rating|reward)_?"
@@ -23,8 +23,6 @@ _NO_WINNER = "_(tie|[012ab])$|^is_|labeler"
 _TIES = r"tie.*|draw|equal|same|both.*|neither|none|n/a|"
 _LISTS = ("answers", "responses", "completions", "outputs", "candidates", "generations")
 _RANKINGS = {"scores": "scores", "ratings": "scores", "rewards": "scores", "ranks": "ranks"}
-_TEXT_KEYS = ("answer", "response", "completion", "output", "text", "content")
-_MERIT_KEYS = ("rank", "score", "overall_score", "rating", "reward", "pm_score")
 
 Names = dict[str, str]  # a column by its normal name, or by its field
 Judged = tuple[list[object], Sequence[float]]  # answers and their merits. Without a verdict there are no merits
@@ -80,7 +78,8 @@ class _TwoAnswers:
         raise refusal(
             self.judges[0],
             f"holds {str(winner)[:60]!r}: does that mean {' or '.join(self.answers)}? "
-            "Add --winner-values, with the value for the first, the value for the second, and any for a tie.",
+            "Add --winner-values with the value for the first, the value for the second, and any for a tie. "
+            "If it is a scale, say which answer won with --row-fn.",
         )
 
     def _names(self, said: str, column: str) -> bool:
@@ -95,52 +94,25 @@ class _TwoAnswers:
 
 
 @dataclass
-class _AnswerList:
+class AnswerList:
     answers: list[str]  # the one column
-    judges: list[str]  # a column of numbers, unless the answers have their own or are in order
-    numbers_are: str  # scores, ranks or order
-    answer_order: str | None
+    judges: list[str]  # a column of numbers, unless the answers are in order
+    lower_is_better: bool = False
 
     def judged(self, raw: Columns) -> Judged:
-        items = _values.from_text(raw[self.answers[0]])
-        if not isinstance(items, list):
-            raise refusal(self.answers[0], f"must be a list of answers, not {str(items)[:60]}.")
-        records = [item if isinstance(item, dict) and "role" not in item else {"text": item} for item in items]
-        answers = [next((record[key] for key in _TEXT_KEYS if key in record), record) for record in records]
-        return answers, self._merits(raw, records)
-
-    def _merits(self, raw: Columns, records: list[Columns]) -> Sequence[float]:
-        if self.answer_order == "worst-first":
-            return range(len(records))
-        if self.answer_order == "best-first":
-            return range(len(records), 0, -1)
-        if self.judges:
-            return _as_merits(_values.from_text(raw[self.judges[0]]), self.numbers_are, len(records), self.judges[0])
-        for key in _MERIT_KEYS:
-            if all(key in record for record in records):
-                values = [record[key] for record in records]
-                return _as_merits(values, "ranks" if key == "rank" else "scores", len(records), self.answers[0])
-        raise UserError(
-            f"which of {self.answers[0]!r} is best? Add --answer-order best-first or worst-first; or --columns "
-            "scores=COLUMN (higher is better), ranks=COLUMN (each answer's place) or order=COLUMN (their numbers, "
-            "best first)."
-        )
+        answers = _values.from_text(raw[self.answers[0]])
+        if not isinstance(answers, list):
+            raise refusal(self.answers[0], f"must be a list of answers, not {str(answers)[:60]}.")
+        numbers: Sequence[float] = range(len(answers))
+        for column in self.judges:
+            values = _values.from_text(raw[column])
+            if not isinstance(values, list) or len(values) != len(answers) or any(map(_values.is_empty, values)):
+                raise refusal(column, f"must hold a number for each of the {len(answers)} answers.")
+            numbers = [_values.number(value, column) for value in values]
+        return answers, [-number if self.lower_is_better else number for number in numbers]
 
 
-def _as_merits(values: object, numbers_are: str, count: int, name: str) -> list[float]:
-    if not isinstance(values, list) or len(values) != count or any(map(_values.is_empty, values)):
-        raise refusal(name, f"must hold a number for each of the {count} answers.")
-    numbers = [_values.number(value, name) for value in values]
-    if numbers_are == "scores":
-        return numbers
-    if numbers_are == "ranks":
-        return [-rank for rank in numbers]
-    if sorted(numbers) not in (list(range(count)), list(range(1, count + 1))):
-        raise refusal(name, "must name each answer once, by its number.")
-    return [-numbers.index(each) for each in sorted(numbers)]
-
-
-Verdicts = _TwoAnswers | _AnswerList
+Verdicts = _TwoAnswers | AnswerList
 
 
 def find(raw: Columns, mapped: Names, flags: Flags) -> Verdicts | None:
@@ -149,7 +121,7 @@ def find(raw: Columns, mapped: Names, flags: Flags) -> Verdicts | None:
     given: Names = {}
     for name in filter(mapped.get, FIELDS):
         if mapped[name] not in present:
-            raise UserError(f"--columns {name}={mapped[name]}: no such column. The columns are: {', '.join(raw)}.")
+            raise UserError(f"--columns {name}={mapped[name]}: no such column. {_paths.listed(raw)}")
         given[name] = present[mapped[name]]
 
     if "answers" in given:
@@ -163,9 +135,19 @@ def find(raw: Columns, mapped: Names, flags: Flags) -> Verdicts | None:
     if two:
         return _TwoAnswers(two[0], _judges_of_two(two[0], present, given), list(map(normal, flags.winner_values)))
     for column in present.values():
-        if _is_list(column) and isinstance(_values.from_text(raw[column]), list):
+        if _is_list(column) and _holds_answers(_values.from_text(raw[column])):
             return _answer_list(column, present, given, flags)
     return None
+
+
+def _holds_answers(value: object) -> bool:
+    """And not records, where only the user knows which key is the text."""
+    return isinstance(value, list) and not any(isinstance(item, dict) and "role" not in item for item in value)
+
+
+def two_answers(raw: Columns) -> list[str]:
+    """Their columns, if the names tell."""
+    return next(iter(_twins(_ANSWER, {normal(column): column for column in raw})), [])
 
 
 def _twins(stem: str, present: Names) -> list[list[str]]:
@@ -195,13 +177,17 @@ def _judges_of_two(answers: list[str], present: Names, given: Names) -> list[str
     )
 
 
-def _answer_list(column: str, present: Names, given: Names, flags: Flags) -> _AnswerList:
-    named: Names = {given[kind]: kind for kind in ("scores", "ranks", "order") if kind in given}
+def _answer_list(column: str, present: Names, given: Names, flags: Flags) -> AnswerList:
+    if flags.answer_order:
+        return AnswerList([column], [], flags.answer_order == "best-first")
+    named: Names = {given[kind]: kind for kind in ("scores", "ranks") if kind in given}
     rankings = named or {present[name]: kind for name, kind in _RANKINGS.items() if name in present}
-    if len(rankings) != 1 or flags.answer_order:
-        return _AnswerList([column], [], "", flags.answer_order)
-    judge, numbers_are = rankings.popitem()
-    return _AnswerList([column], [judge], numbers_are, None)
+    if len(rankings) != 1:
+        raise UserError(
+            f"which of {column!r} is best? Add --answer-order best-first or worst-first; or --columns "
+            "scores=COLUMN (higher is better) or ranks=COLUMN (each answer's place)."
+        )
+    return AnswerList([column], list(rankings), "ranks" in rankings.values())
 
 
 def columns(verdicts: Verdicts) -> list[str]:

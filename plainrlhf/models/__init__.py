@@ -5,8 +5,9 @@
     scorer(batch)        # (N,) a score for each sequence
     models.sample(policy, workers, prompts, max_new_tokens)
 
-Each gives what stock transformers gives for one sequence at a time, without dropout. `.hf` is the transformers or peft
-model inside. Inputs and results live on the CPU: they are a few numbers a token, and the scripts need no devices.
+Each gives what stock transformers gives for one sequence at a time, without dropout, and over the tokenizer's ids alone
+where the embeddings are padded. `.hf` is the transformers or peft model inside. Inputs and results live on the CPU:
+they are a few numbers a token, and the scripts need no devices.
 """
 
 from plainrlhf.models._build import (
@@ -25,6 +26,7 @@ from plainrlhf.models._drawing import Sampling
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._loading import merged
 from plainrlhf.models._model import Model
+from plainrlhf.models._plan import Plan
 from plainrlhf.models._policy import Policy
 from plainrlhf.models._routers import balance_routers
 from plainrlhf.models._sampling import sample, sample_answers, sample_episodes, sampler_gap, tail_kl
@@ -33,6 +35,7 @@ from plainrlhf.models._scorer import Scorer
 __all__ = [
     "Flags",
     "Model",
+    "Plan",
     "Policy",
     "Sampling",
     "Scorer",

@@ -24,6 +24,10 @@ def load_tokenizer(flags: Flags) -> Tokenizer:
     return data.load_tokenizer(flags.model, "--model", flags.chat_template, flags.trust_remote_code)
 
 
+def _tokenizer_of(name: str, flag: str, flags: Flags) -> Tokenizer:
+    return data.load_tokenizer(name, flag, trust_remote_code=flags.trust_remote_code)
+
+
 def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
     hf = _loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
     return Policy(hf, tokenizer, workers.compute_dtype)
@@ -40,22 +44,23 @@ def load_reference(
     name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model"
 ) -> Policy:
     """A frozen policy that reads another's ids. `flag` is for messages."""
-    if not _has_same_vocabulary(data.load_tokenizer(name, flag, trust_remote_code=flags.trust_remote_code), tokenizer):
+    if name != flags.model and not _has_same_vocabulary(_tokenizer_of(name, flag, flags), tokenizer):
         raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
     hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True)
     return Policy(hf, tokenizer, workers.compute_dtype)
 
 
-def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> None:
-    """Two distributions can only be compared if each id means the same in both, the added ones too."""
+def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> list[int]:
+    """Refuses one in which any id means another token. Gives the ids with which it ends an answer."""
     if not name:
         raise console.UserError("There is no teacher. Add --teacher MODEL.")
-    theirs = data.load_tokenizer(name, "--teacher", trust_remote_code=flags.trust_remote_code).hf.get_vocab()
-    if unshared := sorted({token for token, _ in theirs.items() ^ tokenizer.hf.get_vocab().items()}):
+    theirs = _tokenizer_of(name, "--teacher", flags)
+    if unshared := sorted({token for token, _ in theirs.hf.get_vocab().items() ^ tokenizer.hf.get_vocab().items()}):
         raise console.UserError(
             f"--teacher {name} has another vocabulary than --model: {len(unshared):,} tokens differ, such as "
             f"{unshared[0]!r}. Name a model of its family. If only chat tokens differ, add --chat-template {name}."
         )
+    return theirs.stop_ids
 
 
 def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
@@ -66,7 +71,7 @@ def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
 
 
 def reads_ids_of(model: Policy, other: Policy) -> bool:
-    fits = len(other.tokenizer.hf) <= model.vocabulary_size
+    fits = other.vocabulary_size <= model.vocabulary_size
     return fits and _has_same_vocabulary(model.tokenizer, other.tokenizer)
 
 
@@ -80,7 +85,7 @@ def is_scorer(flags: Flags) -> bool:
 
 def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
     """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
-    own = data.load_tokenizer(name, "--value-model", trust_remote_code=flags.trust_remote_code)
+    own = _tokenizer_of(name, "--value-model", flags)
     smaller, larger = sorted((tokenizer, own), key=lambda each: len(each.hf))
     if not smaller.hf.get_vocab().items() <= larger.hf.get_vocab().items():
         raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
@@ -91,9 +96,13 @@ def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers)
     return critic
 
 
-def load_reward_model(name: str, label: str | None, flags: Flags, workers: Workers) -> Scorer:
+def load_reward_model(
+    name: str, label: str | None, flags: Flags, workers: Workers, own: Tokenizer | None = None
+) -> Scorer:
     """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
-    own = data.load_tokenizer(name, "--reward-model", trust_remote_code=flags.trust_remote_code)
+    own = own or _tokenizer_of(name, "--reward-model", flags)
+    if not own.format:
+        own.scores_after_eos = _is_trained_by_trl(name)
     hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True)
     labels = {str(each): index for index, each in hf.config.id2label.items()}
     if label not in labels and (label is not None or len(labels) > 1):
@@ -102,6 +111,16 @@ def load_reward_model(name: str, label: str | None, flags: Flags, workers: Worke
     if label is not None:
         scorer.label = labels[label]
     return scorer
+
+
+def _is_trained_by_trl(name: str) -> bool:
+    """It adds EOS to plain text, as we do. A Trainer's saved arguments name their class, and are never unpickled."""
+    try:
+        return (
+            b"trl.trainer.reward_config" in Path(transformers.utils.cached_file(name, "training_args.bin")).read_bytes()
+        )
+    except OSError:
+        return False
 
 
 def frozen_copy(model: _Model) -> _Model:

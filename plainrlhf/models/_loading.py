@@ -29,7 +29,11 @@ Task = Literal["CAUSAL_LM", "SEQ_CLS"]
 def load(
     name: str, flag: str, task: Task, flags: Flags, tokenizer: data.Tokenizer, workers: Workers, frozen: bool = False
 ) -> PreTrainedModel:
-    """Load `name` as a language model or as a classifier. `flag` is for messages."""
+    """Load `name` as a language model or as a classifier. `flag` is for messages.
+
+    Under `torch.device("meta")` it reads no weights, and gives the same model as an outline.
+    """
+    is_outline = torch.get_default_device().type == "meta"
     if Path(name).is_dir():
         name = str(Path(name).resolve())  # an adapter must find its base from anywhere
     label = f"{flag} {name}"
@@ -42,10 +46,14 @@ def load(
     _fit_config_to_task(config, label, task, frozen)
 
     options = _dtype_options(config, flags, workers, stays_frozen=frozen or uses_lora)
-    model, missing = _from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
+    if is_outline:
+        model, missing = _outline(task, config, flags.trust_remote_code, options["dtype"])
+    else:
+        model, missing = _from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
     _start_new_head(model, missing, label, workers)
-    _fit_to_tokenizer(model, tokenizer, task, is_trained=not frozen)
-    _families.adapt(model, config, says_limits=flag == "--model", four_bits="quantization_config" in options)
+    _fit_to_tokenizer(model, tokenizer, task, knows_its_pad=frozen and not base and not tokenizer.format)
+    if not is_outline:
+        _families.adapt(model, config, says_limits=flag == "--model", four_bits="quantization_config" in options)
     if base:
         model, loaded = _lora.saved_adapter(model, name, task, flags, tokenizer, frozen)
         missing = {key for key in missing if not any(saved.endswith(key) for saved in loaded)}
@@ -54,7 +62,7 @@ def load(
     if frozen and missing:
         raise UserError(f"{label} has an untrained head ({min(missing)} is missing). Train it with reward.py.")
 
-    if workers.is_main:
+    if workers.is_main and not is_outline:
         workers.inputs[flag] = str([_fingerprint(each) for each in (base, name) if each])
     if frozen:
         model.requires_grad_(False)
@@ -115,15 +123,28 @@ def _four_bits(workers: Workers) -> transformers.BitsAndBytesConfig:
     )
 
 
+def _class_for(task: Task, config: PretrainedConfig) -> type[PreTrainedModel]:
+    return transformers.AutoModelForCausalLM if task == "CAUSAL_LM" else _families.classifier_class(config)
+
+
+def _outline(task: Task, config: PretrainedConfig, trusted: bool, dtype: object) -> tuple[PreTrainedModel, set[str]]:
+    """As `_from_pretrained`, where the config alone says whether there is a head."""
+    kind = _class_for(task, config)
+    model = kind(config) if hasattr(kind, "is_our_class") else kind.from_config(config, trust_remote_code=trusted)
+    if isinstance(dtype, torch.dtype):
+        model.to(dtype)
+    heads = {name for name, _ in model.named_parameters() if _lora.HEAD.search(name)}
+    return model, set() if is_classifier(config) else heads
+
+
 def _from_pretrained(
     name: str, flag: str, task: Task, config: PretrainedConfig, trusted: bool, **options: object
 ) -> tuple[PreTrainedModel, set[str]]:
     """The model, and the names of the weights that its files lack."""
-    auto = transformers.AutoModelForCausalLM if task == "CAUSAL_LM" else _families.classifier_class(config)
     # For a model with .bin weights alone, transformers would send its id to a service that converts it.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
-        model, report = auto.from_pretrained(
+        model, report = _class_for(task, config).from_pretrained(
             name, config=config, trust_remote_code=trusted, output_loading_info=True, **options
         )
     except Exception as error:  # the Hub client, safetensors and transformers each raise their own kinds
@@ -148,13 +169,13 @@ def _start_new_head(model: PreTrainedModel, missing: set[str], label: str, worke
                 nn.init.normal_(weight, std=(weight.shape[1] + 1) ** -0.5)
 
 
-def _fit_to_tokenizer(model: PreTrainedModel, tokenizer: data.Tokenizer, task: Task, is_trained: bool) -> None:
-    if len(tokenizer.hf) > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(len(tokenizer.hf))
+def _fit_to_tokenizer(model: PreTrainedModel, tokenizer: data.Tokenizer, task: Task, knows_its_pad: bool) -> None:
+    if tokenizer.size > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(tokenizer.size, mean_resizing=model.device.type != "meta")
     if task == "SEQ_CLS":
-        is_ours = is_trained or tokenizer.format  # another library's is read by the pad id that it was trained with
-        if is_ours and tokenizer.hf.pad_token_id is not None:
-            model.config.get_text_config().pad_token_id = tokenizer.hf.pad_token_id
+        pad_id = tokenizer.hf.pad_token_id
+        if not knows_its_pad:  # the score is read before any pads. Trainers pad with EOS where there is no other
+            model.config.get_text_config().pad_token_id = tokenizer.hf.eos_token_id if pad_id is None else pad_id
         return
     generation = model.generation_config
     generation.eos_token_id = tokenizer.stop_ids
@@ -194,7 +215,8 @@ def merged(adapter: Path, tokenizer: data.Tokenizer, trained: PeftModel, trust_r
     if task == "SEQ_CLS":
         config.num_labels = 1
     model, _ = _from_pretrained(base, "--model", task, config, trust_remote_code, dtype=torch.float32)
-    _fit_to_tokenizer(model, tokenizer, task, is_trained=True)
+    _fit_to_tokenizer(model, tokenizer, task, knows_its_pad=False)
+    _round_as_in_training(model, trained.get_base_model())
     model, _ = _lora.saved_adapter(model, str(adapter), task, Flags(), tokenizer, frozen=True)
     probe = torch.tensor([[3, 4, 5, 6, *tokenizer.unseen_ids]])
     with torch.no_grad():
@@ -204,6 +226,17 @@ def merged(adapter: Path, tokenizer: data.Tokenizer, trained: PeftModel, trust_r
         if (model(input_ids=probe).logits - expected).norm() > 1e-3 * expected.norm():
             raise UserError("--merge-lora: the merged model's outputs are not the adapter's.")
     return model
+
+
+def _round_as_in_training(model: PreTrainedModel, trained: PreTrainedModel) -> None:
+    """An adapter on 4-bit weights has learned to go with those, and not with the originals."""
+    for name, weight in trained.named_parameters():
+        if hasattr(weight, "quant_state"):
+            from bitsandbytes.functional import dequantize_4bit
+
+            layer = model.get_submodule(name.removesuffix(".weight").removesuffix(".base_layer"))
+            rounded = dequantize_4bit(weight.data, weight.quant_state)
+            layer.weight.data.copy_(rounded if isinstance(layer, nn.Linear) else rounded.T)  # GPT-2's is transposed
 
 
 def _untie_if_adapted(model: PreTrainedModel) -> None:

@@ -68,7 +68,8 @@ def saved_adapter(
     fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
         raise UserError(f"{adapter} does not fit its base model: {absent[0]} is missing.")
-    peft.set_peft_model_state_dict(model, fresh | saved)  # what it lacks, such as a new score head, keeps its start
+    if model.device.type != "meta":
+        peft.set_peft_model_state_dict(model, fresh | saved)  # what it lacks, such as a new score head, keeps its start
     return model, list(saved)
 
 

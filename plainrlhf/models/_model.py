@@ -51,8 +51,8 @@ class Model(nn.Module):
 
     @property
     def vocabulary_size(self) -> int:
-        """With any padding of the embeddings."""
-        return self.core.get_input_embeddings().weight.shape[0]
+        """Without the rows that only pad the embeddings: they are no tokens, and never get any probability."""
+        return self.tokenizer.size
 
     def choose_paths(self, workers: parallel.Workers) -> None:
         """Try the fast paths where the model is now."""

@@ -41,7 +41,7 @@ def _together(policy: Policy, prompts: list[list[int]], draws: Tensor, sampling:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions}
         logits = policy.core(**inputs, **policy.options, cache=cache, use_cache=True, logits_to_keep=1).logits
-        tokens, logprobs = sampling.draw(logits[cache_rows, -1], draws[running, step])
+        tokens, logprobs = sampling.draw(logits[cache_rows, -1, : policy.vocabulary_size], draws[running, step])
         sampled.tokens[running, step] = tokens
         sampled.logprobs[running, step] = logprobs
 

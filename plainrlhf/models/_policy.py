@@ -6,7 +6,6 @@ Shapes: N sequences, T tokens in the longest answer, M answer tokens in all, H h
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -90,7 +89,9 @@ class Policy(Model):
             states = self.hidden(batch, wanted)
             return states, states
         output = self.core(**self.inputs(batch), use_cache=False, output_hidden_states=True)
-        return at_positions(output.hidden_states[-1], wanted), at_positions(output.logits, wanted)
+        return at_positions(output.hidden_states[-1], wanted), at_positions(output.logits, wanted)[
+            :, : self.vocabulary_size
+        ]
 
     def _features(self, batch: Batch) -> Tensor:
         return self._predict(batch)[1]
@@ -98,8 +99,7 @@ class Policy(Model):
     @torch.no_grad()
     def _as_constant(self, batch: Batch) -> _head.Source:
         """For another model's chunks. They are read outside our own forward pass, where FSDP has sharded the head."""
-        known_ids = batch.input_ids.clamp(max=self.vocabulary_size - 1)  # the other's padding may be longer
-        features = self._features(dataclasses.replace(batch, input_ids=known_ids))
+        features = self._features(batch)
         if not self._knows_head:
             return _head.Source(features, torch.detach)
         layer = self.core.get_output_embeddings()
@@ -111,6 +111,8 @@ class Policy(Model):
         """(M, H) to (M, V). Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
         config = self.config
         logits = (layer or self.core.get_output_embeddings())(states)
+        if logits.shape[1] > self.vocabulary_size:
+            logits = logits[:, : self.vocabulary_size]
         scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
         if scale != 1:
             logits = logits * scale

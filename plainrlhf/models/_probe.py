@@ -39,7 +39,9 @@ class Probe:
         everywhere = _BATCH.attention_mask
         # The logits are blown up, since a cap spares small ones.
         with model.core.get_output_embeddings().register_forward_hook(lambda layer, inputs, logits: logits * 100):
-            expected = model.core(**model.inputs(_BATCH), use_cache=False).logits[everywhere]
+            expected = model.core(**model.inputs(_BATCH), use_cache=False).logits[everywhere][
+                :, : model.vocabulary_size
+            ]
             return self._agree(model.logits(model.hidden(_BATCH, everywhere)), expected)
 
     def packing(self) -> bool:

@@ -37,8 +37,13 @@ class Scorer(Model):
                 return self._read(self.core(**self.inputs(batch)).logits)
             if per_token:
                 return by_answer(self._score_at(batch, before_answer(batch)), batch)
-            is_last = torch.arange(batch.input_ids.shape[1]) == batch.attention_mask.sum(1, keepdim=True) - 1
-            return self._score_at(batch, is_last)
+            return self._score_at(batch, self._last_tokens(batch))
+
+    def _last_tokens(self, batch: Batch) -> Tensor:
+        """As transformers has it: where the pad is the EOS token, a model was trained to score the token before."""
+        places = torch.arange(batch.input_ids.shape[1])
+        is_text = batch.attention_mask & (batch.input_ids != getattr(self.config, "pad_token_id", None))
+        return places == (places * is_text).argmax(1, keepdim=True)
 
     def _score_at(self, batch: Batch, wanted: Tensor) -> Tensor:
         return self._read(self.core.score(self.hidden(batch, wanted)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from plainrlhf import console, data
+from plainrlhf import console, data, models
 from plainrlhf.runtime._written import Json
 
 _OURS = r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
@@ -35,10 +35,19 @@ def is_ours(card: Path) -> bool:
     return bool(re.fullmatch(_OURS, card.read_text("utf-8", "replace")))
 
 
-def write(folder: Path, record: Json, datasets: list[str], base: str, is_scorer: bool) -> None:
+def how_to_load_adapter(model: models.Model) -> str:
+    """Stock transformers takes an adapter's config and generation config from its base."""
+    if isinstance(model, models.Scorer):
+        return f"In transformers, load this adapter with `num_labels=1, pad_token_id={model.config.pad_token_id}`."
+    return f"In transformers, have this adapter generate with `eos_token_id={model.tokenizer.stop_ids}`."
+
+
+def write(folder: Path, record: Json, datasets: list[str], base: str, model: models.Model) -> None:
+    is_scorer = isinstance(model, models.Scorer)
+    is_adapter = (folder / "adapter_config.json").exists()
     metadata = huggingface_hub.ModelCardData(
         base_model=None if os.path.exists(base) else base,  # the Hub refuses a base that it does not have
-        library_name="peft" if (folder / "adapter_config.json").exists() else "transformers",
+        library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-classification" if is_scorer else "text-generation",
         tags=["plainrlhf", "reward-model" if is_scorer else record["algorithm"]],
     )
@@ -51,4 +60,6 @@ def write(folder: Path, record: Json, datasets: list[str], base: str, is_scorer:
     listing = json.dumps(facts, indent=1, ensure_ascii=False)
     script = re.sub(r"[`\r\n]", "_", record["script"])
     text = f"---\n{metadata.to_yaml()}\n---\n\nTrained with `{script}.py` from plainrlhf.\n\n```json\n{listing}\n```\n"
+    if is_adapter:
+        text += f"\n{how_to_load_adapter(model)}\n"
     (folder / "README.md").write_text(text, "utf-8", "backslashreplace")

@@ -25,16 +25,31 @@ _KEEP_CHECKPOINTS = 2
 
 def made(output_dir: str | None, name: str, workers: Workers) -> Path:
     """--output-dir, or runs/NAME-TIMESTAMP by the main process's clock."""
-    default = workers.gather(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")[0]
-    path = Path(output_dir or default).expanduser()
+    path = Path(output_dir or "runs").expanduser()
     try:
         str(path.resolve()).encode()
         path.mkdir(parents=True, exist_ok=True)
+        if not output_dir:
+            path = workers.gather(_new_folder(path, name) if workers.is_main else path)[0]
     except UnicodeError:
         raise UserError(f"--output-dir {path}: models cannot be saved under a path that is not UTF-8.") from None
     except OSError as error:
         raise UserError(f"--output-dir {path}: cannot make that folder ({error.strerror}).") from None
     return path
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    """Runs that start in the same second get a number after the time."""
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = parent / stem
+    numbers = itertools.count(2)
+    while True:
+        try:
+            path.mkdir()
+        except FileExistsError:
+            path = parent / f"{stem}-{next(numbers)}"
+        else:
+            return path
 
 
 class Found(NamedTuple):

@@ -115,7 +115,7 @@ class Outputs:
 
     def _write_card(self, stage: Path, datasets: list[str]) -> None:
         base = data.base_model(self._flags.model) or self._flags.model
-        _card.write(stage, self._folder.record, datasets, base, isinstance(self.model, models.Scorer))
+        _card.write(stage, self._folder.record, datasets, base, self.model)
 
 
 @contextlib.contextmanager

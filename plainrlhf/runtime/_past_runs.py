@@ -55,6 +55,7 @@ def _past_run(model: str) -> data.PastRun | None:
     )
     flags.dataset = [console.located(name, record.get("folder")) for name in flags.datasets]
     flags.eval_dataset = [console.located(name, record.get("folder")) for name in flags.eval_dataset]
+    flags.row_fn = flags.row_fn and console.located(flags.row_fn, record.get("folder"))
 
     is_at_home = of_folder and of_folder["id"] == record["id"]  # a checkpoint may have been copied elsewhere
     try:

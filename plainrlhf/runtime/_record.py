@@ -27,11 +27,11 @@ _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
 _FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
 _FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
 _FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
-_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding"}
+_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding", "columns", "row_fn"}
 _FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sample_tokens"}
 _LATER_FLAGS: Json = {"ref_model": None, "lora_alpha": None}  # what a run.json without them means
 _LATER_FLAGS |= {"top_p": 1.0, "ratio": "token", "drop_cut_off": False, "entropy_coef": 0.0}
-_LATER_FLAGS |= {"kl_estimator": "k3", "reward_probability": False}
+_LATER_FLAGS |= {"kl_estimator": "k3", "reward_probability": False, "system_prompt": None}
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 _version = functools.cache(importlib.metadata.version)
 

@@ -34,7 +34,7 @@ class TrainingRun:
     """Claims the run folder, and notes on the tokenizer whether the model is trained on chats.
 
     It exits after --dry-run's preview, and when --resume finds nothing left to do. `config` is only recorded, and
-    compared on --resume.
+    compared on --resume. The models in `plan` are checked without their weights.
     """
 
     def __init__(
@@ -46,20 +46,27 @@ class TrainingRun:
         batches: _batches.Batches,
         evals: dict[str, data.Dataset],
         workers: Workers,
+        plan: models.Plan | None = None,
     ) -> None:
         _flags.check(flags, model_flags, bool(evals))
         for name, value in _record.automatic_defaults(config).items():
             console.say(f"{console.flag_name(name)} is {value:g}, its default with these flags.")
+        if len(set(workers.gather(batches.train.fingerprint))) > 1:
+            raise UserError(
+                "The processes read different rows. Each needs the same files, and the same --row-fn results."
+            )
+        self.total_steps = batches.total_steps
         script = _calling_script(algorithm)
         self.folder = _folder.made(flags.output_dir, script.name, workers)
         if flags.dry_run:
             if workers.is_main:
                 batches.train.preview(self.folder)
+            if plan:
+                plan.check(model_flags, batches.train, workers)
             sys.exit(0)
 
         batches.train.tokenizer.format = "chat" if batches.train.is_chat else "plain"
         self.flags = flags
-        self.total_steps = batches.total_steps
         self._script = script
         self._model_flags = model_flags
         self._batches = batches

@@ -43,9 +43,10 @@ def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: 
     if not all((weights or trained)[name].isfinite().all() for name in trained):
         raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
     options = {}
-    if hasattr(
-        model.hf, "peft_config"
-    ):  # it holds the rows that it trained, so the whole matrix only if it came with one
+    if hasattr(model.hf, "peft_config"):
+        if isinstance(model, models.Policy):  # which holds the stop ids
+            model.core.generation_config.save_pretrained(folder)
+        # It holds the embedding rows that it trained, and the whole matrix only if it came with one.
         options["save_embedding_layers"] = getattr(model.hf, "has_own_embeddings", False)
     model.hf.save_pretrained(folder, state_dict=weights, **options)
     model.tokenizer.hf.save_pretrained(folder)

@@ -12,6 +12,7 @@ from plainrlhf.scoring._checks import Ids, as_episodes, as_scores
 from plainrlhf.scoring._environments import EnvironmentFlags, Environments
 from plainrlhf.scoring._functions import Flags, Functions
 from plainrlhf.scoring._rewards import Rewards, completion
+from plainrlhf.scoring._trial import check
 
 __all__ = [
     "EnvironmentFlags",
@@ -22,5 +23,6 @@ __all__ = [
     "Rewards",
     "as_episodes",
     "as_scores",
+    "check",
     "completion",
 ]

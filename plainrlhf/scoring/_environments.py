@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from plainrlhf import EXAMPLES, console, data
+from plainrlhf import EXAMPLES, _seeding, console, data
 from plainrlhf.console import Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
-from plainrlhf.scoring import _seeding
 from plainrlhf.scoring._checks import as_score, brief
 from plainrlhf.scoring._guard import Guard, blaming, wanted_by
 from plainrlhf.scoring._watch import Watch
@@ -78,9 +77,11 @@ class Environments:
         self._on_main(self._close)
 
     def opening(self, row: Columns) -> Prompt:
-        """For a preview, which this process makes alone."""
+        """For a preview, which this process makes alone. It also takes a turn, to see that `step` works."""
         with self._guarded():
             (ids,) = self._reset([(row, 0)])
+            tokenizer = self._turns.tokenizer
+            self._step({0: tokenizer.encode_rendered("Yes.") + tokenizer.stop_ids[:1]})
             self._close()
         return Prompt(ids, "")
 
@@ -103,7 +104,7 @@ class Environments:
         calls: dict[int, Callable[[], object]] = {}
         for index, response in responses.items():
             instance = self._instances[index]
-            step = functools.partial(instance.step, self._turns.tokenizer.decode(response, special=False))
+            step = functools.partial(instance.step, self._turns.text(response))
             if self._reads_calls:
                 step = functools.partial(step, tool_calls=self._turns.tool_calls(response, _tools(instance)))
             calls[index] = step

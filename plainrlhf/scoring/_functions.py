@@ -11,7 +11,7 @@ from plainrlhf.console import Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns
 from plainrlhf.scoring._checks import as_scores
-from plainrlhf.scoring._guard import Guard, blaming, wanted_by
+from plainrlhf.scoring._guard import Guard, blaming, required_by, wanted_by
 from plainrlhf.scoring._watch import Watch
 
 
@@ -51,6 +51,7 @@ class Functions:
         if len(set(flags.reward_fn)) < len(flags.reward_fn):
             raise UserError("--reward-fn names a function twice. Use --reward-weights instead.")
         self.names = [f"{name}-{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        self.columns: set[str] = set()  # that they need, and get even from a batch whose rows all lack one
         self._timeout = flags.reward_timeout
         self._guard = Guard()
         self._functions = self._guard.load("--reward-fn", flags.reward_fn, workers)
@@ -58,6 +59,10 @@ class Functions:
     def ask_for(self, name: str) -> bool:
         """Does any of them have a parameter of this name?"""
         return any(name in inspect.signature(function).parameters for function in self._functions.values())
+
+    def needs(self) -> dict[str, set[str]]:
+        """Each one's parameters that have no default."""
+        return {label: required_by(function) for label, function in self._functions.items()}
 
     def __call__(self, arguments: Columns, count: int) -> list[Tensor]:
         """Each function's scores. Plain ones run in turn on this thread, and async ones then side by side."""

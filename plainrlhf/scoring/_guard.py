@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from plainrlhf import console
+from plainrlhf._user_code import Importer
 from plainrlhf.console import StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns
-from plainrlhf.scoring._user_code import Importer
 from plainrlhf.scoring._watch import Interrupted, Watch
 
 
@@ -76,6 +76,12 @@ def wanted_by(function: Callable[..., object], arguments: Columns) -> Columns:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: copy.deepcopy(value) for key, value in arguments.items() if takes_all or key in parameters}
+
+
+def required_by(function: Callable[..., object]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return {each.name for each in named if each.default is each.empty}
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

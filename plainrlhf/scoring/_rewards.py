@@ -65,16 +65,15 @@ class Rewards:
         self, prompts: Sequence[Prompt], responses: list[list[int]], progress: Mapping[str, object] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum, (N,) with NaN where no reward applies, and for the log each reward alone."""
-        texts = [completion(self.tokenizer, prompt, ids) for prompt, ids in zip(prompts, responses, strict=True)]
         scores = []
         if self._model:
-            scores.append(self._ask_model(self._model, prompts, texts))
+            scores.append(self._ask_model(self._model, prompts, responses))
 
         # Functions run once, on the whole batch, so that they may be random or compare the completions.
         asker = self._workers.rank if self._workers.open_splits else 0  # inside a split each process has its own batch
-        reply = _Reply(extras=[{} for _ in prompts])
+        reply = _Reply(extras=[])
         if self._workers.rank == asker:
-            self._ask_functions(reply, prompts, texts, responses, progress or {})
+            reply = ask(self._functions, self.tokenizer, prompts, responses, progress or {})
         replies = self._workers.gather(reply)
         for each in replies:
             if each.failure:
@@ -108,41 +107,44 @@ class Rewards:
         return samples
 
     @torch.no_grad()
-    def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], texts: list[str]) -> Tensor:
+    def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], responses: list[list[int]]) -> Tensor:
         sequences = []
-        for prompt, text in zip(prompts, texts, strict=True):
+        for prompt, response in zip(prompts, responses, strict=True):
+            text = completion(self.tokenizer, prompt, response)
             ids = model.tokenizer.encode_for_reward(prompt.text, text, prompt.template_kwargs)
-            while model.is_decoder and len(ids) > 1 and ids[-1] == model.config.pad_token_id:
-                ids = ids[:-1]  # another library's model, whose pad is its EOS: it was trained to read the token before
             sequences.append(Tokens.join([], ids))
         pad_id = model.tokenizer.hf.pad_token_id or 0
         return self._workers.map(lambda micro_batch: model(Batch.of(micro_batch, pad_id)), sequences)
 
-    def _ask_functions(
-        self,
-        reply: _Reply,
-        prompts: Sequence[Prompt],
-        texts: list[str],
-        responses: list[list[int]],
-        progress: Mapping[str, object],
-    ) -> None:
-        names = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-        arguments: Columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
-        if self._functions.ask_for("prompt_texts"):
-            arguments.setdefault("prompt_texts", [self.tokenizer.decode(prompt.ids) for prompt in prompts])
-        arguments |= {
-            "prompts": [prompt.text for prompt in prompts],
-            "completions": [prompt.reply(text) for prompt, text in zip(prompts, texts, strict=True)],
-            "completion_ids": responses,
-            "trainer_state": transformers.TrainerState(**progress),
-        }
-        # A function gets deep copies, and a copy of a bound method would log to a copy of the reply.
-        arguments["log_metric"] = lambda name, value: reply.log_metric(name, value)
-        arguments["log_extra"] = lambda column, values: reply.log_extra(column, values)
-        try:
-            reply.scores = self._functions(arguments, len(prompts))
-        except StepError as error:
-            reply.failure = error
+
+def ask(
+    functions: Functions,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    responses: list[list[int]],
+    progress: Mapping[str, object],
+) -> _Reply:
+    """Call the functions on a batch."""
+    reply = _Reply(extras=[{} for _ in prompts])
+    names = dict.fromkeys([*functions.columns, *(name for prompt in prompts for name in prompt.columns)])
+    arguments: Columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
+    if functions.ask_for("prompt_texts"):
+        arguments.setdefault("prompt_texts", [tokenizer.decode(prompt.ids) for prompt in prompts])
+    episodes = zip(prompts, responses, strict=True)
+    arguments |= {
+        "prompts": [prompt.text for prompt in prompts],
+        "completions": [prompt.reply(completion(tokenizer, prompt, ids)) for prompt, ids in episodes],
+        "completion_ids": responses,
+        "trainer_state": transformers.TrainerState(**progress),
+    }
+    # A function gets deep copies, and a copy of a bound method would log to a copy of the reply.
+    arguments["log_metric"] = lambda name, value: reply.log_metric(name, value)
+    arguments["log_extra"] = lambda column, values: reply.log_extra(column, values)
+    try:
+        reply.scores = functions(arguments, len(prompts))
+    except StepError as error:
+        reply.failure = error
+    return reply
 
 
 def completion(tokenizer: Tokenizer, prompt: Prompt, response: list[int]) -> str:

@@ -47,8 +47,10 @@ def test_a_column_says_which_answer_won(columns, second_wins, first_wins, flags,
     [
         ({"responses": [" b", " a", " c"], "scores": [2, "3", -1]}, {}),
         ({"responses": [" b", " a", " c"], "ranks": [2, 1, 3]}, {}),
-        ({"responses": [" b", " c", " a"], "ranking": [2, 0, 1]}, {"columns": "order=ranking"}),
-        ({"answers": [{"answer": " c", "rank": 3}, {"answer": " a", "rank": 1}, {"answer": " b", "rank": 2}]}, {}),
+        (
+            {"answers": [{"answer": " c", "rank": 3}, {"answer": " a", "rank": 1}, {"answer": " b", "rank": 2}]},
+            {"columns": ["answers=answers.*.answer", "ranks=answers.*.rank"]},
+        ),
         ({"completions": '[" c", " b", " a"]'}, {"answer_order": "worst-first"}),
     ],
 )

@@ -142,6 +142,7 @@ def test_an_adapter_with_padded_embeddings_trains_on():
     )
     peft.get_peft_model(model, config).save_pretrained("adapter")
     tokenizer.save_pretrained("adapter")
+    model.register_forward_hook(lambda model, inputs, output: type(output)(logits=output.logits[..., : len(tokenizer)]))
     torch.testing.assert_close(kit.load_policy("adapter")(BATCH)[0], kit.naive_logprobs(model, PROMPT, ANSWER))
 
 

@@ -13,6 +13,7 @@ import torch
 from test_resume import assert_same_run, stopped_in_step
 
 import dpo
+import sft
 from plainrlhf import console, data, runtime
 from plainrlhf.console import UserError
 
@@ -151,3 +152,10 @@ def test_loras_learning_rate_is_said_and_holds_for_a_saved_adapter_too(capsys):
     first, _ = kit.train("dpo", learning_rate=None, lora_rank=2)
     assert first["learning_rate"] == 1e-5 and "--learning-rate is 1e-05" in capsys.readouterr().out
     assert kit.train("dpo", learning_rate=None, model="run", output_dir="more")[0]["learning_rate"] == 1e-5
+
+
+def test_runs_that_start_in_the_same_second_get_a_folder_each(monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda form, *moment: "noon")
+    for _ in range(2):
+        sft.main(kit.configure("sft", output_dir=None))
+    assert sorted(path.parent.name for path in Path("runs").glob("*/config.json")) == ["sft-noon", "sft-noon-2"]

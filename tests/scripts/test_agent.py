@@ -259,3 +259,42 @@ def test_tool_calls_are_read_in_the_models_own_format_or_refused(name):
     asked = data._row.Row([USER], [[call("007 {St} Ives")]], template_kwargs={"tools": TOOLS})
     (tokens,) = tokenizer.encode_answers(asked)
     assert turns.tool_calls(tokens.answer, TOOLS) == [{"name": "tide", "arguments": {"port": "007 {St} Ives"}}]
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN_NAMES if not name.startswith(UNREAD)])
+def test_a_call_counts_only_where_it_is_made(name):
+    turns, tokenizer = turns_for(name)
+
+    def written(message):
+        (tokens,) = tokenizer.encode_answers(data._row.Row([USER], [[message]], template_kwargs={"tools": TOOLS}))
+        return tokenizer.decode(tokens.answer)
+
+    def calls(text):
+        return turns.tool_calls(tokenizer.hf.encode(text, add_special_tokens=False), TOOLS)
+
+    made = written(call("Hull"))
+    quoted = 'One would write {"name": "tide", "arguments": {"port": "Hull"}, "parameters": {}} for functions.tide {}.'
+    assert calls(written({"role": "assistant", "content": quoted})) == []
+    assert calls(made[: made.index("Hull")]) in ([{"name": "", "arguments": {}}], [{"name": "tide", "arguments": {}}])
+    turns = data.Turns(tokenizer, data.Flags(chat_template_kwargs='{"enable_thinking": true, "thinking": true}'))
+    thought = written({"role": "assistant", "reasoning_content": "Maybe THIS would do.", "content": "Low."})
+    bare_call = (
+        made.rpartition("</think>")[2].rpartition("<channel|>")[2].rpartition("<|content_text|><|end_message|>")[2]
+    )
+    assert calls(thought[: thought.index("THIS")] + bare_call) == []
+
+
+def test_a_malformed_call_gets_an_error_and_cut_off_thinking_no_reward():
+    tokenizer = tokenizer_for("qwen3_thinking_2507")
+    flags = scoring.EnvironmentFlags(f"{kit.ROOT}/examples/tools.py:Calculator")
+    environments = scoring.Environments(flags, data.Flags(), tokenizer, parallel.Workers(parallel.Flags()))
+    environments.reset([{"question": "6 times 7?", "answer": "42"}], 3)
+    texts = [
+        '</think><tool_call>\n{"name": "calculate", "arguments": {"b": 42}\n</tool_call>',
+        "Maybe 42",
+        "</think>42",
+    ]
+    outcomes = environments.step(dict(enumerate(map(tokenizer.hf.encode, texts))))
+    environments.close()
+    assert "malformed" in tokenizer.decode(outcomes[0].observation)
+    assert [outcome[1:] for outcome in outcomes] == [(0, False), (0, True), (1, True)]

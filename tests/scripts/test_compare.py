@@ -17,7 +17,7 @@ from test_processes import on_two_processes
 
 import common
 import compare
-from plainrlhf import console, scoring
+from plainrlhf import console, data, scoring
 from plainrlhf.console import UserError
 from plainrlhf.models import Sampling
 
@@ -250,3 +250,15 @@ def test_two_processes_give_the_same_report():
     _, result = json.loads(Path("report/report.json").read_text())["models"]
     for key in ("score", "kl", "win_rate", "accuracy"):
         assert result[key] == pytest.approx(expected[1][key], abs=1e-4)
+
+
+def test_each_tokenizer_is_loaded_once(monkeypatch):
+    names = [kit.tiny(), kit.tiny("qwen2"), kit.tiny(labels=1)]
+    loaded = []
+    load = data.load_tokenizer
+    monkeypatch.setattr(
+        data, "load_tokenizer", lambda name, *args, **flags: loaded.append(name) or load(name, *args, **flags)
+    )
+    words = ["--model", *names, "--dataset", kit.write_rows(kit.PAIRS[:2]), "--max-new-tokens", "0"]
+    compare.main(console.parse(compare.Config, words))
+    assert loaded == names

@@ -24,9 +24,9 @@ def padded(kind, size):
 def test_the_divergences_on_paper():
     student, teacher = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log()
     forward, reverse = 0.9 * math.log(1.8) + 0.1 * math.log(0.2), 0.5 * math.log(25 / 9)
-    found = [distill.divergence(student, teacher, beta, 2).item() for beta in (0, 1, 0.5)]
+    found = [distill.divergence(student, teacher, beta).item() for beta in (0, 1, 0.5)]
     assert found == pytest.approx([forward, reverse, 0.101749], abs=1e-5)
-    assert distill.divergence(student.double(), teacher.double(), 1e-4, 2) / 1e-4 == pytest.approx(forward, abs=1e-3)
+    assert distill.divergence(student.double(), teacher.double(), 1e-4) / 1e-4 == pytest.approx(forward, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """The global generators of Python, NumPy and torch, for a user's code that has to draw the same twice."""
 
+import contextlib
 import random
 import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,17 @@ def _restore(saved: States) -> None:
     random.setstate(saved[0])
     np.random.set_state(saved[1])
     torch.set_rng_state(saved[2])
+
+
+@contextlib.contextmanager
+def seeded(value: int) -> Iterator[None]:
+    """Afterwards they are as they were."""
+    before = states()
+    seed(value)
+    try:
+        yield
+    finally:
+        _restore(before)
 
 
 @types.coroutine

@@ -99,6 +99,10 @@ def _import(
 class _Loader(importlib.machinery.SourceFileLoader):
     """Gives a module our `import`."""
 
+    def get_code(self, fullname: str) -> types.CodeType:
+        """Never from __pycache__, which misses an edit within the same second that keeps the file's size."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
     def exec_module(self, module: types.ModuleType) -> None:
         own_import = functools.partial(_import, _package_of(self.name))
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": own_import}
