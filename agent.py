@@ -95,6 +95,11 @@ class Config:
             self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
         console.check_ranges(self)
 
+    @property
+    def is_one_update(self) -> bool:
+        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
+        return self.ppo_epochs * self.num_minibatches == 1
+
 
 @dataclass
 class Episode:
@@ -199,7 +204,7 @@ class Experience:
     batch: Batch
     groups: Tensor  # (B,) each one's group, which stays together to share its opening
     advantages: Tensor  # (B,)
-    logprobs: Tensor | None  # (B, T); None where the one update's own will do
+    logprobs: Tensor  # (B, T); for one update, the sampler's will do
     ref_logprobs: Tensor | None  # (B, T)
 
 
@@ -210,10 +215,11 @@ def play(
     episodes = [Episode(Tokens.join(ids, [])) for ids in openings]
     room = max_length - config.max_new_tokens  # an episode within it can take another whole turn
     running = [index for index, episode in enumerate(episodes) if episode.tokens.size <= room]
+    cache = models.KVCache()  # so that a turn reads only what is new
     while running:
         queries = [episodes[index].tokens.ids for index in running]
         turns = models.sample_episodes(
-            learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature
+            learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, cache=cache
         )
         outcomes = environments.step({index: turn.answer for index, turn in zip(running, turns, strict=True)})
         going_on = []
@@ -262,13 +268,13 @@ def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tenso
     batch = common.collate([episodes[index].tokens for index in played.tolist()])
     ref_logprobs = measure(reference, batch, config, workers) if reference else None
 
+    logprobs = models.sampled_logprobs(batch)
+    if logprobs is None or not config.is_one_update:
+        logprobs = measure(policy, batch, config, workers)
+
     rewards = scores.clone()
-    logprobs = None
     if ref_logprobs is not None and config.kl_estimator == "k1":
-        logprobs = measure(policy, batch, config, workers)
         rewards[played] = kl_rewards(scores[played], logprobs - ref_logprobs, config.kl_coef)
-    elif config.ppo_epochs * config.num_minibatches > 1:
-        logprobs = measure(policy, batch, config, workers)
     advantages = group_advantages(rewards, config)[played]
     return Experience(batch, played // config.group_size, advantages, logprobs, ref_logprobs)
 
@@ -283,7 +289,7 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     mask = batch.answer_mask
     numbers = groups.unique()
     minibatches = min(config.num_minibatches, len(numbers))
-    old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs
+    old_logprobs = experience.logprobs.clone()
 
     history = []
     for _ in range(config.ppo_epochs):
@@ -293,15 +299,16 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
             weights = token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
-                logprobs = learner.policy(batch[rows], config.temperature)  # (B, T), of the sampled tokens alone
-                old = logprobs.detach() if experience.logprobs is None else old_logprobs[rows]
-                terms = policy_loss(logprobs, old, experience.advantages[rows, None], config)
-                terms["loss"] = terms["policy_loss"]
-                if ref_logprobs is not None and config.kl_estimator == "k3":
-                    terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
-                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                split.backward(shares["loss"].sum())
-                split.keep(old=old, **shares)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    logprobs = learner.policy(batch[rows], config.temperature)  # (B, T), of the sampled tokens
+                    old = logprobs.detach() if config.is_one_update else old_logprobs[rows]
+                    terms = policy_loss(logprobs, old, experience.advantages[rows, None], config)
+                    terms["loss"] = terms["policy_loss"]
+                    if ref_logprobs is not None and config.kl_estimator == "k3":
+                        terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
+                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(shares["loss"].sum())
+                    split.keep(old=old, **shares)
             routers = models.balance_routers(learner.policy, workers, batch[minibatch])  # if an MoE model asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
@@ -326,7 +333,12 @@ def main(config: Config) -> None:
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
     size = config.batch_size // config.group_size
     batches = runtime.Batches(train, size, config.seed, config.epochs, config.max_steps, always_full=True)
-    plan = models.Plan()
+    plan = models.Plan(
+        has_copy=bool(config.kl_coef),
+        samples=config.group_size,
+        passes=config.ppo_epochs,
+        minibatches=config.num_minibatches,
+    )
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("agent", config, config.run, config.weights, batches, evals, workers, plan)
 
@@ -375,6 +387,7 @@ def main(config: Config) -> None:
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
+                optimizer.zero_grad()  # sampling can use the room
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)

@@ -145,7 +145,7 @@ def main(config: Config) -> None:
     else:
         train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
     batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
-    plan = models.Plan(teacher=config.teacher)
+    plan = models.Plan(teacher=config.teacher, samples=int(config.answers == "student"))
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("distill", config, config.run, config.weights, batches, evals, workers, plan)
 
@@ -175,16 +175,17 @@ def main(config: Config) -> None:
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
 
             # 1. Sample.
+            optimizer.zero_grad()  # first, since sampling can use the room
             sequences = answer(student, rows, config, workers)
 
             # 2. The loss and its gradient, a micro-batch at a time.
-            optimizer.zero_grad()
             tokens = sum(sum(sequence.scored) for sequence in sequences)
             split = workers.split(sequences)
             for micro_batch in split:
-                loss = forward(student, teacher, micro_batch, config) / tokens  # shares of the whole batch's mean
-                split.backward(loss.sum())
-                split.keep(loss=loss)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    loss = forward(student, teacher, micro_batch, config) / tokens  # shares of the batch's mean
+                    split.backward(loss.sum())
+                    split.keep(loss=loss)
             routers = models.balance_routers(student, workers, common.collate(sequences))  # an MoE's extra gradient
 
             # 3. Update.

@@ -270,9 +270,10 @@ def main(config: Config) -> None:
             mean_length = mean_chosen_length(pairs)
             split = workers.split(pairs)
             for micro_batch in split:
-                results = forward(policy, reference, micro_batch, mean_length, config)
-                split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
-                split.keep(**results)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    results = forward(policy, reference, micro_batch, mean_length, config)
+                    split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however split
+                    split.keep(**results)
             routers = models.balance_routers(policy, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
 
             # 2. Update.

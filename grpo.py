@@ -111,6 +111,11 @@ class Config:
             self.kl_coef = 0.1 if self.rewards.reward_model else 0.0
         console.check_ranges(self)
 
+    @property
+    def is_one_update(self) -> bool:
+        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
+        return self.ppo_epochs * self.num_minibatches == 1
+
 
 def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
     """Each response pays for its tokens' log pi / ref (B, T), whose sum is on average the KL: (B,)."""
@@ -184,6 +189,10 @@ def _entropy(logits: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs).sum(-1)
 
 
+def _entropy_for_the_log(logits: Tensor) -> Tensor:
+    return _entropy(logits.detach())
+
+
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
@@ -210,7 +219,7 @@ class Experience:
     batch: Batch
     is_scored: Tensor  # (B,)
     advantages: Tensor  # (B,)
-    logprobs: Tensor | None  # (B, T); None where the one update's own will do
+    logprobs: Tensor | None  # (B, T); for one update, the sampler's will do, or none
     ref_logprobs: Tensor | None  # (B, T)
     tail_kl: Tensor  # (B, T); 0 without --top-p
 
@@ -272,13 +281,13 @@ def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: 
     ref_logprobs = measure(reference, batch, config, workers) if reference else None
     tail_kl = models.tail_kl(policy, reference, workers, batch, config.temperature, config.top_p)
 
+    logprobs = models.sampled_logprobs(batch)
+    if not config.is_one_update or (logprobs is None and reference):
+        logprobs = measure(policy, batch, config, workers)
+
     rewards = scores
-    logprobs = None
-    if ref_logprobs is not None and config.kl_estimator == "k1":
-        logprobs = measure(policy, batch, config, workers)
+    if logprobs is not None and ref_logprobs is not None and config.kl_estimator == "k1":
         rewards = kl_rewards(scores, logprobs - ref_logprobs + tail_kl, config.kl_coef)
-    elif config.ppo_epochs * config.num_minibatches > 1 or not is_scored.all():
-        logprobs = measure(policy, batch, config, workers)
     return Experience(batch, is_scored, group_advantages(rewards, config), logprobs, ref_logprobs, tail_kl)
 
 
@@ -292,8 +301,8 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     mask = batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
-    old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs
-    entropy_of = _entropy if config.entropy_coef else torch.no_grad()(_entropy)
+    old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs.clone()
+    entropy_of = _entropy if config.entropy_coef else _entropy_for_the_log
 
     history = []
     for _ in range(config.ppo_epochs):
@@ -305,15 +314,16 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
             weights = token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
-                logprobs, entropy = learner.policy(batch[rows], config.temperature, of_logits=entropy_of)  # (B, T) each
-                old = logprobs.detach() if experience.logprobs is None else old_logprobs[rows]
-                terms = policy_loss(logprobs, old, experience.advantages[rows, None], config, mask[rows])
-                terms["loss"] = terms["policy_loss"] - config.entropy_coef * entropy
-                if ref_logprobs is not None and config.kl_estimator != "k1":
-                    terms["loss"] += config.kl_coef * kl_loss(logprobs, ref_logprobs[rows], config.kl_estimator)
-                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                split.backward(shares["loss"].sum())
-                split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **shares)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    logprobs, entropy = learner.policy(batch[rows], config.temperature, of_logits=entropy_of)  # (B, T)
+                    old = logprobs.detach() if config.is_one_update else old_logprobs[rows]
+                    terms = policy_loss(logprobs, old, experience.advantages[rows, None], config, mask[rows])
+                    terms["loss"] = terms["policy_loss"] - config.entropy_coef * entropy
+                    if ref_logprobs is not None and config.kl_estimator != "k1":
+                        terms["loss"] += config.kl_coef * kl_loss(logprobs, ref_logprobs[rows], config.kl_estimator)
+                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(shares["loss"].sum())
+                    split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **shares)
             routers = models.balance_routers(learner.policy, workers, batch[minibatch])  # if an MoE model asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
@@ -370,7 +380,13 @@ def main(config: Config) -> None:
     batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
     functions = scoring.Functions(config.rewards, workers)
     scoring.check(functions, [train, *evals.values()], workers, calls_them=config.run.dry_run)
-    plan = models.Plan(reward_model=config.rewards.reward_model, reward_label=config.rewards.reward_label)
+    plan = models.Plan(
+        has_copy=bool(config.kl_coef),
+        rewards=config.rewards,
+        samples=config.group_size,
+        passes=config.ppo_epochs,
+        minibatches=config.num_minibatches,
+    )
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("grpo", config, config.run, config.weights, batches, evals, workers, plan)
 
@@ -418,6 +434,7 @@ def main(config: Config) -> None:
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
+                optimizer.zero_grad()  # sampling can use the room
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)

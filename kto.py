@@ -216,9 +216,10 @@ def main(config: Config) -> None:
             optimizer.zero_grad()
             split = workers.split(examples)
             for micro_batch in split:
-                results = forward(policy, reference, micro_batch, point, config)
-                split.backward(results["loss"].sum() / len(examples))  # the whole batch's mean, however it is split
-                split.keep(**results)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    results = forward(policy, reference, micro_batch, point, config)
+                    split.backward(results["loss"].sum() / len(examples))  # the whole batch's mean, however split
+                    split.keep(**results)
             batch = common.collate([example.tokens for example in examples])
             routers = models.balance_routers(policy, workers, batch)  # an MoE's extra gradient
 

@@ -105,6 +105,11 @@ class Config:
         if self.kl_target and not self.kl_coef:
             raise console.UserError("--kl-target scales --kl-coef, which must therefore be above 0.")
 
+    @property
+    def is_one_update(self) -> bool:
+        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
+        return self.ppo_epochs * self.num_minibatches == 1
+
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
     """Every token pays for its KL, and the last one also gets the score: (B, T)."""
@@ -181,6 +186,7 @@ class Experience:
 
     batch: Batch
     logprobs: Tensor
+    ref_logprobs: Tensor
     values: Tensor
     advantages: Tensor
     returns: Tensor
@@ -221,22 +227,34 @@ def forward(learner: Learner, batch: Batch, config: Config) -> Prediction:
     return Prediction(logprobs, learner.critic(states)[..., 0].cpu())
 
 
+def predict_values(learner: Learner, batch: Batch, config: Config) -> Tensor:
+    """Those of `forward` alone, which need no logits."""
+    if config.value_model:
+        return learner.critic(batch, per_token=True)
+    return learner.critic(learner.policy(batch, only_states=True))[..., 0].cpu()
+
+
 class Measured(NamedTuple):
     """For each response token, before any update: (B, T)."""
 
     logprobs: Tensor
     values: Tensor
-    kl: Tensor  # log pi / ref
+    ref_logprobs: Tensor
 
 
-def measure(learner: Learner, batch: Batch, config: Config) -> Measured:
+def measure(learner: Learner, batch: Batch, config: Config, sampled: Tensor | None = None) -> Measured:
+    """The sampler's log-probs, if given, stand in for the policy's."""
+
     def measure_rows(rows: list[int]) -> Measured:
-        logprobs, values = forward(learner, batch[rows], config)
-        return Measured(logprobs, values, logprobs - learner.reference(batch[rows], config.temperature))
+        if sampled is None:
+            logprobs, values = forward(learner, batch[rows], config)
+        else:
+            logprobs, values = sampled[rows], predict_values(learner, batch[rows], config)
+        return Measured(logprobs, values, learner.reference(batch[rows], config.temperature))
 
-    logprobs, values, kl = learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
+    logprobs, values, ref_logprobs = learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
     tail = models.tail_kl(learner.policy, learner.reference, learner.workers, batch, config.temperature, config.top_p)
-    return Measured(logprobs, values, kl + tail)  # the tail is 0 without --top-p
+    return Measured(logprobs, values, ref_logprobs - tail)  # so that log pi / ref counts it. It is 0 without --top-p
 
 
 def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
@@ -271,18 +289,18 @@ def estimate_advantages(
 ) -> tuple[Experience, dict[str, float]]:
     """Put the KL and any entropy bonus into the reward, and turn rewards into advantages. Also gives metrics."""
     mask = batch.answer_mask
-    logprobs, values, kl = measure(learner, batch, config)
+    sampled = models.sampled_logprobs(batch) if config.is_one_update else None
+    logprobs, values, ref_logprobs = measure(learner, batch, config, sampled)
+    kl = logprobs - ref_logprobs
     rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
     advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
     unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
-    experience = Experience(batch, logprobs, values, whiten(advantages, mask), returns)
+    experience = Experience(batch, logprobs, ref_logprobs, values, whiten(advantages, mask), returns)
     return experience, {
-        "kl": kl.sum(1).mean().item(),
         "kl_coef": kl_coef,
         "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
         "explained_variance": 1 - unexplained.item(),
-        **models.sampler_gap(batch, logprobs),
     }
 
 
@@ -291,6 +309,7 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
     workers = learner.workers
     optimizer = learner.optimizer
     mask = old.batch.answer_mask
+    old_logprobs = old.logprobs.clone()
     history = []
     for _ in range(config.ppo_epochs):
         for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
@@ -298,20 +317,29 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
             weights = mask / mask[minibatch].sum()  # a mean over the minibatch's tokens, however it is split
             split = workers.split(minibatch.tolist(), old.batch[minibatch.tolist()].sizes)
             for rows in split:
-                logprobs, values = forward(learner, old.batch[rows], config)
-                terms = policy_loss(logprobs, old.logprobs[rows], old.advantages[rows], config)
-                terms["value_loss"] = value_loss(values, old.values[rows], old.returns[rows], config.value_clip_range)
-                terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
-                shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                split.backward(shares["loss"].sum())
-                split.keep(**shares)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    logprobs, values = forward(learner, old.batch[rows], config)
+                    before = logprobs.detach() if config.is_one_update else old_logprobs[rows]
+                    terms = policy_loss(logprobs, before, old.advantages[rows], config)
+                    terms["value_loss"] = value_loss(
+                        values, old.values[rows], old.returns[rows], config.value_clip_range
+                    )
+                    terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
+                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(shares["loss"].sum())
+                    split.keep(before=before, **shares)
             routers = models.balance_routers(learner.policy, workers, old.batch[minibatch.tolist()])  # if an MoE asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            sums = {name: share.sum().item() for name, share in split.gather().items()}
+            results = split.gather()
+            old_logprobs[minibatch] = results.pop("before")
+            sums = {name: share.sum().item() for name, share in results.items()}
             history.append(sums | routers | {"grad_norm": grad_norm})
-    return {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+
+    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    metrics["kl"] = (old_logprobs - old.ref_logprobs).sum(1).mean().item()
+    return metrics | models.sampler_gap(old.batch, old_logprobs)
 
 
 def update(
@@ -337,8 +365,8 @@ def evaluate(
     responses = [episode.answer for episode in episodes]
     scores, metrics = score(rewards, prompts, responses, config, run.progress)
     run.log(metrics)
-    batch = common.collate(episodes)
-    run.log({"kl": measure(learner, batch, config).kl.sum(1)})
+    logprobs, _, ref_logprobs = measure(learner, common.collate(episodes), config)
+    run.log({"kl": (logprobs - ref_logprobs).sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
@@ -351,7 +379,12 @@ def main(config: Config) -> None:
     functions = scoring.Functions(config.rewards, workers)
     scoring.check(functions, [train, *evals.values()], workers, calls_them=config.run.dry_run)
     plan = models.Plan(
-        critic=config.value_model, reward_model=config.rewards.reward_model, reward_label=config.rewards.reward_label
+        has_copy=True,
+        critic=config.value_model,
+        rewards=config.rewards,
+        samples=1,
+        passes=config.ppo_epochs,
+        minibatches=config.num_minibatches,
     )
     # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
     run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers, plan)
@@ -400,6 +433,7 @@ def main(config: Config) -> None:
 
                 # 4. Update.
                 metrics |= optimize(learner, experience, config)
+                optimizer.zero_grad()  # sampling can use the room
                 if config.kl_target:
                     run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
                 run.log(metrics | runtime.learning_rates(optimizer))

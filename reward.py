@@ -166,9 +166,10 @@ def main(config: Config) -> None:
             optimizer.zero_grad()
             split = workers.split(pairs)
             for micro_batch in split:
-                results = forward(model, micro_batch, config)
-                split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however it is split
-                split.keep(**results)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    results = forward(model, micro_batch, config)
+                    split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however split
+                    split.keep(**results)
             routers = models.balance_routers(model, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
 
             # 2. Update.

@@ -125,10 +125,11 @@ def main(config: Config) -> None:
             tokens = sum(sum(sequence.scored) for sequence in sequences)
             split = workers.split(sequences)
             for micro_batch in split:
-                logprobs = policy(common.collate(micro_batch))  # (B, T), 0 on padding
-                loss = sft_loss(logprobs, tokens)
-                split.backward(loss.sum())
-                split.keep(loss=loss)
+                with split.retrying():  # in smaller micro-batches, if memory runs out
+                    logprobs = policy(common.collate(micro_batch))  # (B, T), 0 on padding
+                    loss = sft_loss(logprobs, tokens)
+                    split.backward(loss.sum())
+                    split.keep(loss=loss)
             routers = models.balance_routers(policy, workers, common.collate(sequences))  # an MoE's extra gradient
 
             # 2. Update.

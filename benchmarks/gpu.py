@@ -11,7 +11,7 @@ import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import speed
 import tyro
@@ -29,7 +29,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 class Config:
     pairs: Path | None = None
     """Plain strings under prompt, chosen and rejected, repeated as needed. By default, those in examples/."""
-    scripts: tuple[Literal["sft", "reward", "dpo", "ppo", "grpo"], ...] = ("sft", "reward", "dpo", "ppo", "grpo")
+    scripts: tuple[speed.Script, ...] = get_args(speed.Script)
     sizes: tuple[Literal["tiny", "0.5B", "1.5B", "7B"], ...] = ("0.5B", "1.5B", "7B")
     """7B is trained with LoRA."""
     repeats: int = 1
@@ -40,16 +40,21 @@ class Config:
 
 
 def settings(script: str, per_update: int) -> list[dict[str, Any]]:
-    """What TRL is tried with, on top of its fused head. One that runs out of memory drops out."""
-    liger = {"use_liger_kernel": True} if importlib.util.find_spec("liger_kernel") and script != "ppo" else {}
-    extras: dict[str, Any] = {
-        "sft": {"padding_free": True, "max_length": None},
-        "dpo": {"precompute_ref_log_probs": True},
-        "grpo": {"use_transformers_continuous_batching": True},
-    }
-    kinds = [liger, liger | extras[script]] if script in extras else [liger]
-    kinds += [liger | {"padding_free": True}] if script == "dpo" else []
-    return [{"micro_batch": max(1, per_update // parts)} | kind for parts in (2, 8) for kind in kinds]
+    """What TRL is tried with, on top of its fused head. One that fails or runs out of memory drops out."""
+    kinds: list[dict[str, Any]] = [{}]
+    if script == "sft":
+        kinds.append({"padding_free": True, "max_length": None})
+    if script in ("dpo", "kto"):
+        kinds.append({"precompute_ref_log_probs": True})
+    if script == "dpo":
+        kinds.append({"padding_free": True})
+    if script == "grpo":
+        kinds.append({"use_transformers_continuous_batching": True})
+    if script in ("grpo", "distill") and importlib.util.find_spec("vllm"):
+        kinds.append({"use_vllm": True, "vllm_mode": "colocate"})
+    if script != "ppo" and importlib.util.find_spec("liger_kernel"):
+        kinds += [kind | {"use_liger_kernel": True} for kind in kinds]
+    return [{"micro_batch": max(2, per_update // parts)} | kind for parts in (2, 8) for kind in kinds]
 
 
 def make_model(size: str, pairs: Path, scratch: str) -> str:
@@ -61,7 +66,8 @@ def make_model(size: str, pairs: Path, scratch: str) -> str:
 
 
 def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any]:
-    samples, is_tiny = script in ("ppo", "grpo"), size == "tiny"
+    samples = script in ("ppo", "grpo", "agent", "distill")
+    is_tiny = size == "tiny"
     job: dict[str, Any] = {"script": script, "model": make_model(size, pairs, scratch), "learning_rate": 1e-6}
     job |= {"steps": 2 if is_tiny or samples else 40, "trial_steps": 1 if is_tiny or samples else 5, "minibatches": 1}
     job |= {"batch_size": 8 * (1 + samples) if is_tiny else 256 if samples else 64, "lora_rank": 16 * (size == "7B")}
@@ -72,9 +78,15 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
         row = rows[index % len(rows)]
         prompt = {"prompt": f"{index // len(rows)} {row['prompt']}"}
         lines.append(json.dumps(prompt if samples else row | prompt) + "\n")
+    if script == "kto":
+        lines = list(map(speed.as_labelled, lines, itertools.cycle([True, False])))
     Path(job["data"]).write_text("".join(lines))
     if not samples:
         return job
+    if script == "agent":
+        return speed.with_turns(job, 4 if is_tiny else 64, 8)
+    if script == "distill":  # from a teacher of its own size
+        return speed.with_teacher(job, job["model"], 8 if is_tiny else 256)
     scorer, smallest = Path(scratch, f"scorer-{is_tiny}"), make_model("tiny" if is_tiny else "0.5B", pairs, scratch)
     if not scorer.exists():
         speed.in_own_process(f"save_scorer({smallest!r}, Path({str(scorer)!r}))")

@@ -14,7 +14,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import tokenizers
 import torch
@@ -24,8 +24,10 @@ import tyro
 _HERE = Path(__file__).resolve().parent
 HEADING = "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
 HEADING += "|---" * 9 + "|"
+_CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+_CHATML += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 _PAPERS_GRPO = ["--kl-estimator", "k3", "--loss-mean", "sequence", "--advantage-scale", "std"]  # as TRL is set to
-_Script = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"]
+Script = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"]
 # What TRL is tried with. Gradient checkpointing, its default, is off in all: it only adds work.
 _SETTINGS: dict[str, list[dict[str, Any]]] = {
     "sft": [{"micro_batch": size} for size in (1, 2, 8)]
@@ -47,7 +49,7 @@ class Config:
     """Preference pairs, for sft, reward, dpo and kto. By default, those in examples/ as plain strings."""
     prompts: Path = _HERE.parent / "examples" / "prompts_train.jsonl"
     """Prompts, for the other scripts."""
-    scripts: tuple[_Script, ...] = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill")
+    scripts: tuple[Script, ...] = get_args(Script)
     repeats: int = 3
     """Runs of each side; the median is reported."""
     steps: int = 3
@@ -84,11 +86,18 @@ def random_qwen2(folder: Path, shape: dict[str, Any], texts: list[str] | None = 
     model.save_pretrained(folder)
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = transformers.Qwen2Tokenizer(vocab={c: i for i, c in enumerate(letters)}, merges=[])
-    (
-        tokenizer.train_new_from_iterator(texts, min(32000, model.config.vocab_size), show_progress=False)
-        if texts
-        else tokenizer
-    ).save_pretrained(folder)
+    if texts:
+        tokenizer = tokenizer.train_new_from_iterator(
+            texts, min(32000, model.config.vocab_size - 2), show_progress=False
+        )
+    # Or we would take the other ids for padding, and leave them out of the softmax where TRL does not.
+    learned = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    vocabulary = {f"unused{index}": index for index in range(len(tokenizer), model.config.vocab_size - 2)}
+    merges = list(map(tuple, learned["merges"]))
+    tokenizer = transformers.Qwen2Tokenizer(vocab=tokenizer.get_vocab() | vocabulary, merges=merges)
+    tokenizer.chat_template = _CHATML
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -124,15 +133,11 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
         job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.pairs)}
         return job | {"batch_size": config.batch_size or 8}
     if script == "agent":
-        job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.prompts), "reward_model": None}
-        job["flags"] += ["--env", f"{_HERE / 'free_reward.py'}:Chatter", "--max-turns", 3, "--max-new-tokens", 8]
-        job["flags"] += ["--num-minibatches", 1, "--group-size", config.group_size, "--kl-coef", 0.1, *_PAPERS_GRPO]
-        job |= {"group_size": config.group_size, "new_tokens": 8, "turns": 3}
-        return job | {"batch_size": config.batch_size or 8}
+        job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.prompts)}
+        return with_turns(job, 8, config.group_size) | {"batch_size": config.batch_size or 8}
     if script == "distill":
-        job |= {"model": "distilbert/distilgpt2", "teacher": "openai-community/gpt2", "data": str(config.prompts)}
-        job["flags"] += ["--teacher", job["teacher"], "--max-new-tokens", 24]
-        return job | {"batch_size": config.batch_size or 16, "new_tokens": 24}
+        job |= {"model": "distilbert/distilgpt2", "data": str(config.prompts)}
+        return with_teacher(job, "openai-community/gpt2", 24) | {"batch_size": config.batch_size or 16}
     job |= {"model": "distilbert/distilgpt2", "data": str(config.prompts), "batch_size": config.batch_size or 32}
     if script == "ppo":
         in_own_process(f"save_scorer({job['model']!r}, Path({str(scratch / 'scorer')!r}))")
@@ -140,6 +145,17 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
     job["flags"] += [] if config.free_reward else ["--reward-label", "POSITIVE"]
     judge = None if config.free_reward else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     return with_rollouts(job, judge, 24, config.group_size)
+
+
+def with_turns(job: dict[str, Any], new_tokens: int, group_size: int) -> dict[str, Any]:
+    job["flags"] += ["--env", f"{_HERE / 'free_reward.py'}:Chatter", "--max-turns", 3, "--max-new-tokens", new_tokens]
+    job["flags"] += ["--num-minibatches", 1, "--group-size", group_size, "--kl-coef", 0.1, *_PAPERS_GRPO]
+    return job | {"group_size": group_size, "new_tokens": new_tokens, "turns": 3, "reward_model": None}
+
+
+def with_teacher(job: dict[str, Any], teacher: str, new_tokens: int) -> dict[str, Any]:
+    job["flags"] += ["--teacher", teacher, "--max-new-tokens", new_tokens]
+    return job | {"teacher": teacher, "new_tokens": new_tokens}
 
 
 def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int, group_size: int) -> dict[str, Any]:

@@ -81,8 +81,17 @@ class Pair:
         return self.chosen.size + self.rejected.size
 
     @property
+    def padded_size(self) -> int:
+        return 2 * max(self.chosen.size, self.rejected.size)
+
+    @property
     def key(self) -> str:
         return _key(self.chosen.ids, self.chosen.scored, self.rejected.ids, self.rejected.scored)
+
+
+def tokens_of(example: Any, is_padded: bool) -> int:
+    """What it costs in a forward pass."""
+    return example.padded_size if is_padded and isinstance(example, Pair) else example.size
 
 
 @dataclass

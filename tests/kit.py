@@ -118,7 +118,7 @@ def _wordpiece():
 
 
 @functools.cache
-def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, layers=None, **tokenizer_options):
+def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, layers=None, width=None, **tokenizer_options):
     """The folder of a random model: a language model, or a classifier if it has labels. Do not write to it."""
     tokenizer = _wordpiece() if kind == "distilbert" else make_tokenizer(**tokenizer_options)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos")}
@@ -126,6 +126,7 @@ def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, layers=None,
     options, own = copy.deepcopy(_CONFIGS[kind]), ids | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
     options.get("text_config", options).update(own, **({"max_position_embeddings": longest} if longest else {}))
     options |= {"num_hidden_layers": layers} if layers else {}
+    options |= {"hidden_size": width, "intermediate_size": 5 * width, "head_dim": width // 4} if width else {}
     config = transformers.AutoConfig.for_model(kind, **options, **({"num_labels": labels} if labels else {}))
     auto = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
     auto = transformers.AutoModelForImageTextToText if "text_config" in options else auto
@@ -244,7 +245,7 @@ def load_pairs(rows, folder=None, for_scorer=False, **flags):
 def answering(monkeypatch, respond):
     """Makes the sampler give `respond(prompt)`."""
 
-    def sample(policy, workers, prompts, *unused):
+    def sample(policy, workers, prompts, *unused, **options):
         return [Tokens.join(prompt, respond(prompt)) for prompt in prompts]
 
     monkeypatch.setattr(models, "sample_episodes", sample)

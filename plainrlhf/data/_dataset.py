@@ -19,9 +19,10 @@ from plainrlhf.data._reader import Entry, Reader, digest
 from plainrlhf.data._report import FileReport
 from plainrlhf.data._row import Part, naming
 from plainrlhf.data._sources import Source
-from plainrlhf.records import Columns, Prompt
+from plainrlhf.records import Columns, Prompt, tokens_of
 
 _SHUFFLE_WINDOW = 1000
+_MEASURED = 64
 _OPENINGS_SHOWN = 8  # each needs an environment
 
 
@@ -35,6 +36,7 @@ class Dataset:
         self.streaming = reader.flags.streaming and training
         self.tokenizer = reader.tokenizer
         self.max_length = reader.max_length
+        self.max_new_tokens = reader.max_length - reader.room
         self._reader = reader
         self._source = Source(name, reader.flags, training, reader.new_layout().is_column)
         self.split = self._source.split
@@ -155,10 +157,20 @@ class Dataset:
         return np.repeat(list(map(int, counts)), list(counts.values()))
 
     @property
-    def mean_length(self) -> int:
-        """Of the rows read so far, in tokens, with the room that is left for a response."""
-        room = self._reader.room
-        return int(self._lengths().clip(max=room).mean()) + self.max_length - room
+    def longest(self) -> int:
+        """Of the sequences read so far, in tokens, with the room that is left for a response."""
+        return min(max(int(part._lengths().max()) for part in self.parts) + self.max_new_tokens, self.max_length)
+
+    def mean_tokens(self, rows: int, responses: int, is_packed: bool) -> float:
+        """What one of a batch's `rows` costs in a pass, if a prompt gets so many responses of the greatest length."""
+        examples = list(self.sample(rows if self.streaming else _MEASURED))
+        if isinstance(examples[0], dict):  # a task, whose episodes nobody knows yet
+            return responses * self.max_length
+        if isinstance(examples[0], Prompt):
+            prompt = float(np.mean([len(each.ids) for each in examples]))
+            return responses * self.max_new_tokens + prompt * (1 if is_packed else responses)
+        sizes = [tokens_of(each, not is_packed) for each in examples]
+        return float(np.mean(sizes) if is_packed else np.percentile(sizes, 90))  # padded to the longest of several
 
     def _say(self, is_whole: bool) -> None:
         """Each file once when it has been read, however many epochs a stream takes."""

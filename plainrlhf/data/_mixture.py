@@ -21,6 +21,7 @@ class Mixture(Dataset):
         self.streaming = parts[0].streaming
         self.tokenizer = parts[0].tokenizer
         self.max_length = parts[0].max_length
+        self.max_new_tokens = parts[0].max_new_tokens
         self.fingerprint = str([[part.fingerprint for part in parts], weights])
         self.columns_fingerprint = str([part.columns_fingerprint for part in parts])
 
@@ -67,10 +68,6 @@ class Mixture(Dataset):
     @property
     def questions(self) -> np.ndarray:
         return np.concatenate([part.questions for part in self._parts])
-
-    @property
-    def mean_length(self) -> int:
-        return int(np.mean([part.mean_length for part in self._parts]))
 
 
 def _taken(shares: np.ndarray, rows: int) -> list[int]:

@@ -24,16 +24,18 @@ from plainrlhf.models._build import (
 )
 from plainrlhf.models._drawing import Sampling
 from plainrlhf.models._flags import Flags
+from plainrlhf.models._kv_cache import KVCache
 from plainrlhf.models._loading import merged
 from plainrlhf.models._model import Model
 from plainrlhf.models._plan import Plan
 from plainrlhf.models._policy import Policy
 from plainrlhf.models._routers import balance_routers
-from plainrlhf.models._sampling import sample, sample_answers, sample_episodes, sampler_gap, tail_kl
+from plainrlhf.models._sampling import sample, sample_answers, sample_episodes, sampled_logprobs, sampler_gap, tail_kl
 from plainrlhf.models._scorer import Scorer
 
 __all__ = [
     "Flags",
+    "KVCache",
     "Model",
     "Plan",
     "Policy",
@@ -54,6 +56,7 @@ __all__ = [
     "sample",
     "sample_answers",
     "sample_episodes",
+    "sampled_logprobs",
     "sampler_gap",
     "tail_kl",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import re
@@ -12,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 
-from plainrlhf import console, data
+from plainrlhf import console, data, parallel
 from plainrlhf._checksum import checksum
 from plainrlhf.console import UserError
 from plainrlhf.models import _families, _lora
@@ -29,11 +30,8 @@ Task = Literal["CAUSAL_LM", "SEQ_CLS"]
 def load(
     name: str, flag: str, task: Task, flags: Flags, tokenizer: data.Tokenizer, workers: Workers, frozen: bool = False
 ) -> PreTrainedModel:
-    """Load `name` as a language model or as a classifier. `flag` is for messages.
-
-    Under `torch.device("meta")` it reads no weights, and gives the same model as an outline.
-    """
-    is_outline = torch.get_default_device().type == "meta"
+    """Load `name` as a language model or as a classifier. `flag` is for messages."""
+    is_outline = not workers.loads_weights
     if Path(name).is_dir():
         name = str(Path(name).resolve())  # an adapter must find its base from anywhere
     label = f"{flag} {name}"
@@ -71,6 +69,15 @@ def load(
         if weight.requires_grad and not workers.flags.fsdp:
             weight.data = weight.data.float()
     _tune_modules(model)
+    if _is_other_half(options["dtype"], flags, workers):  # layer by layer, so that the host never holds all in fp32
+        parallel.cast_frozen_layers(model, workers.compute_dtype)
+        for weight in model.parameters():
+            if weight.dtype == options["dtype"]:
+                weight.data = weight.data.float()
+    if is_outline:  # of the weights that would be quantized. bitsandbytes leaves stacked experts alone
+        model.quantized_ranks = [2] * ("quantization_config" in options)
+        if getattr(config, "quantization_config", None):
+            model.quantized_ranks = [2, 3]
     recomputes = flags.gradient_checkpointing and not frozen
     if recomputes:
         model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
@@ -103,11 +110,16 @@ def _dtype_options(config: PretrainedConfig, flags: Flags, workers: Workers, sta
     options: dict[str, Any] = {"dtype": torch.float32}
     if workers.flags.fsdp:  # as stored, they stay mapped from the file until each layer is cast and sharded
         options["dtype"] = "auto"
-    elif stays_frozen and stored == workers.compute_dtype:
+    elif stays_frozen and (stored == workers.compute_dtype or _is_other_half(stored, flags, workers)):
         options["dtype"] = stored
     if flags.load_in_4bit and stays_frozen and not getattr(config, "quantization_config", None):
         options |= {"quantization_config": _four_bits(workers), "device_map": {"": workers.device}}
     return options
+
+
+def _is_other_half(stored: object, flags: Flags, workers: Workers) -> bool:
+    """As bf16 weights are on a card that only has fp16."""
+    return {stored, workers.compute_dtype} == {torch.bfloat16, torch.float16} and not flags.load_in_4bit
 
 
 def _four_bits(workers: Workers) -> transformers.BitsAndBytesConfig:
@@ -130,7 +142,8 @@ def _class_for(task: Task, config: PretrainedConfig) -> type[PreTrainedModel]:
 def _outline(task: Task, config: PretrainedConfig, trusted: bool, dtype: object) -> tuple[PreTrainedModel, set[str]]:
     """As `_from_pretrained`, where the config alone says whether there is a head."""
     kind = _class_for(task, config)
-    model = kind(config) if hasattr(kind, "is_our_class") else kind.from_config(config, trust_remote_code=trusted)
+    with torch.device("meta"):
+        model = kind(config) if hasattr(kind, "is_our_class") else kind.from_config(config, trust_remote_code=trusted)
     if isinstance(dtype, torch.dtype):
         model.to(dtype)
     heads = {name for name, _ in model.named_parameters() if _lora.HEAD.search(name)}
@@ -143,9 +156,9 @@ def _from_pretrained(
     """The model, and the names of the weights that its files lack."""
     # For a model with .bin weights alone, transformers would send its id to a service that converts it.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
-    try:
+    try:  # With `use_kernels`, it would fetch code from the Hub and run it.
         model, report = _class_for(task, config).from_pretrained(
-            name, config=config, trust_remote_code=trusted, output_loading_info=True, **options
+            name, config=config, trust_remote_code=trusted, output_loading_info=True, use_kernels=False, **options
         )
     except Exception as error:  # the Hub client, safetensors and transformers each raise their own kinds
         if console.is_out_of_memory(error):
@@ -205,6 +218,16 @@ def _tune_modules(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child).__name__ == "NewGELUActivation":  # GPT-2's: the same function, in one kernel, not eight
                 setattr(module, name, nn.GELU(approximate="tanh"))
+    for name, layer in model.named_modules():
+        if type(layer) is nn.Linear and _lora.HEAD.search(f"{name}."):
+            vars(layer)["forward"] = functools.partial(_linear_in_fp32, layer)
+
+
+def _linear_in_fp32(layer: nn.Linear, states: torch.Tensor) -> torch.Tensor:
+    """For a score. bf16 would round one near 10 to a sixteenth, and so make ties."""
+    with torch.autocast(states.device.type, enabled=False):
+        bias = None if layer.bias is None else layer.bias.float()
+        return nn.functional.linear(states.float(), layer.weight.float(), bias)
 
 
 def merged(adapter: Path, tokenizer: data.Tokenizer, trained: PeftModel, trust_remote_code: bool) -> PreTrainedModel:

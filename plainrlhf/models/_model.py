@@ -7,6 +7,7 @@ E experts.
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from plainrlhf.models import _packing
 from plainrlhf.models._packing import send
 from plainrlhf.models._probe import Probe
 from plainrlhf.records import Batch
+
+_BYTES_PER_LOGIT = 8  # with its copy in fp32 and its gradient
+_BYTES_PER_CHUNK = 2**30
 
 
 class Model(nn.Module):
@@ -57,9 +61,10 @@ class Model(nn.Module):
     def choose_paths(self, workers: parallel.Workers) -> None:
         """Try the fast paths where the model is now."""
         was_training = self.hf.training
+        probe = Probe(self, workers)
         self.hf.eval()
         self.packed = False
-        self._choose(Probe(self, workers))
+        self._choose(probe)
         self.hf.train(was_training)
 
     def _choose(self, probe: Probe) -> None:
@@ -111,18 +116,53 @@ class Model(nn.Module):
     def free_memory(self) -> float:
         return parallel.free_memory(self.core.device)
 
-    def bytes_per_token(self) -> int:
-        """A generous estimate of what a backward pass keeps."""
-        hidden = self.core.get_input_embeddings().weight.shape[1]
-        attention = max(hidden, self._size("num_attention_heads") * self._size("head_dim"))
+    def pass_bytes(self, tokens: int, has_copies: bool) -> float:
+        """An estimate of what a forward and backward pass holds. Under autocast it `has_copies` of trained weights."""
+        size = self.compute_dtype.itemsize
+        copies = size * self._trained_count if has_copies and size < 4 else 0
+        has_logits = self.core.get_output_embeddings() is not None
+        logits = min(_BYTES_PER_LOGIT * tokens * self.vocabulary_size, _BYTES_PER_CHUNK) * has_logits
+        of_a_layer = tokens * self.layer_bytes_per_token()
+        layers = self._size("num_hidden_layers")
+        kept = layers * of_a_layer
+        in_backward = 0.5 * of_a_layer
+        if self.core.is_activation_checkpointing:
+            kept = tokens * 4 * self._size("hidden_size") * (layers + 2)
+            in_backward += of_a_layer
+        return copies + self.largest_gradient_bytes() + kept + max(logits, in_backward)
+
+    @functools.cached_property
+    def _trained_count(self) -> int:
+        return parallel.count_trained([self])
+
+    def largest_gradient_bytes(self) -> int:
+        """The embeddings' is made whole, before it is added to the one that is kept."""
+        weight = self.core.get_input_embeddings().weight
+        return 4 * weight.numel() * weight.requires_grad
+
+    def layer_bytes_per_token(self) -> int:
+        """What a backward pass needs of the forward one."""
+        hidden = self._size("hidden_size")
+        queries = self._size("num_attention_heads") * self._head_size()
+        keys = self._size("num_key_value_heads") * self._head_size() or queries
+        if not self.packed:  # each head gets its copy
+            keys = queries
         mlp = self._size("intermediate_size") or 4 * hidden
         expert = self._size("moe_intermediate_size") or self._size("intermediate_size")
-        feed_forward = max(mlp, self._size("num_experts_per_tok") * expert)
-        of_a_layer = (24 * attention + 6 * feed_forward) * self.compute_dtype.itemsize
-        layers = self._size("num_hidden_layers")
-        if self.core.is_activation_checkpointing:
-            return 4 * hidden * layers + 3 * of_a_layer
-        return (layers + 2) * of_a_layer
+        mlp = max(mlp, self._size("num_experts_per_tok") * expert)
+        in_norms = 2 * 4 * hidden  # in fp32
+        if not hasattr(self.hf, "peft_config"):  # their own weights need a gradient too
+            in_norms *= 2
+        inputs = (5 if self.compute_dtype.itemsize < 4 else 2) * hidden  # autocast copies one for each projection
+        return in_norms + self.compute_dtype.itemsize * (inputs + 2 * queries + 2 * keys + 4 * mlp)
+
+    def cache_bytes_per_token(self) -> int:
+        heads = self._size("num_key_value_heads") or self._size("num_attention_heads")
+        return self._size("num_hidden_layers") * 2 * heads * self._head_size() * self.compute_dtype.itemsize
+
+    def _head_size(self) -> int:
+        even_share = self._size("hidden_size") // max(self._size("num_attention_heads"), 1)
+        return self._size("qk_head_dim") or self._size("head_dim") or even_share
 
     def _size(self, name: str) -> int:
         """From the config: the largest if the layers differ, and 0 if the model has no such thing."""

@@ -29,14 +29,16 @@ _LENGTH_STEP = 128  # a compiled layer is given the longest segment in these ste
 
 
 def send(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """To the device, without a host sync."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+    """To the device. CUDA needs no host sync for that, but MPS might read the source after it has been freed."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 class Segments:
     """`lengths` are the segments' own tokens. `prompts` says where in the row the others that each one sees stand."""
 
-    def __init__(self, lengths: list[int], prompts: list[range], device: torch.device) -> None:
+    def __init__(
+        self, lengths: list[int], prompts: list[range], device: torch.device, is_compiled: bool = False
+    ) -> None:
         edges = np.cumsum([0, *lengths])
         seen = [
             np.r_[prompt.start : prompt.stop, start:end]
@@ -44,7 +46,8 @@ class Segments:
         ]
         self._edges = send(edges, device, torch.int32)
         self._key_edges = send(np.cumsum([0, *map(len, seen)]), device, torch.int32)
-        self._seen = send(np.concatenate(seen), device) if any(prompts) else None
+        gathers = any(prompts) or is_compiled  # one graph then serves batches with shared prompts and without
+        self._seen = send(np.concatenate(seen), device) if gathers else None
         self._longest = math.ceil(max(map(len, seen)) / _LENGTH_STEP) * _LENGTH_STEP
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -101,7 +104,8 @@ def hidden_states(trunk: transformers.PreTrainedModel, batch: Batch, wanted: Ten
     read = places[wanted.numpy()]
     ids = send(np.concatenate([each.ids for each in segments]), device)
     positions = send(np.concatenate([each.positions for each in segments]), device)
-    layout = Segments([len(each.ids) for each in segments], [each.prompt for each in segments], device)
+    is_compiled = any("forward" in vars(layer) for layers in trunk.children() for layer in layers.children())
+    layout = Segments([len(each.ids) for each in segments], [each.prompt for each in segments], device, is_compiled)
     with _last_mlp_only_at(trunk, send(np.unique(read), device), len(ids)):
         states = run(trunk, ids, positions, layout.attend)
     return states.index_select(0, send(read, device))
@@ -134,10 +138,29 @@ def enable(model: transformers.PreTrainedModel) -> bool:
     is_plain = only_attention and not convolves and not getattr(config, "attention_chunk_size", None)
     if not is_plain or model.config._attn_implementation not in ("sdpa", "packed_sdpa"):
         return False
-    transformers.AttentionInterface.register("packed_sdpa", _dispatch)
-    transformers.AttentionMaskInterface.register("packed_sdpa", transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation("packed_sdpa")
+    _switch(model, "packed_sdpa", _dispatch)
     return model.config._attn_implementation == "packed_sdpa"
+
+
+def repeat_keys(model: transformers.PreTrainedModel) -> None:
+    """Without FlashAttention, CUDA has only a kernel with quadratic memory for heads that share their keys."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
+
+    def attend(
+        layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    ) -> Any:
+        if use_gqa_in_sdpa(attention_mask, key, value):  # otherwise transformers repeats them
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+
+    if model.config._attn_implementation == "sdpa":
+        _switch(model, "repeating_sdpa", attend)
+
+
+def _switch(model: transformers.PreTrainedModel, name: str, attention: Callable[..., object]) -> None:
+    transformers.AttentionInterface.register(name, attention)
+    transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation(name)
 
 
 def window(layer: Any) -> int:

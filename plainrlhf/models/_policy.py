@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
+import traceback
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from plainrlhf import parallel
+from plainrlhf import console, parallel
 from plainrlhf.models import _head, _plain_sampler
 from plainrlhf.models._drawing import Sampled, Sampling
+from plainrlhf.models._kv_cache import KVCache
 from plainrlhf.models._model import Model, at_positions, before_answer, by_answer
 from plainrlhf.models._packing import send
 from plainrlhf.models._probe import Probe
@@ -31,14 +32,18 @@ class Policy(Model):
     entry_points = ("choose_paths", "generate", "_features")
     sampler = "plain"  # or "slots", or "graphs"
     _knows_head = False  # does `logits` do what the model's own head does?
-    _pick: _head.Pick = staticmethod(_head.pick_in_place)
+    compiles_decoding = False
+    _readers: _head.CompiledReaders | None = None
+    _most_cache_tokens = 2**62
 
     def _choose(self, probe: Probe) -> None:
         self._knows_head = probe.head()
-        self._pick = probe.pick()
+        self._readers = _head.CompiledReaders() if probe.compiles(is_worth_it=True) else None
         if self._knows_head:
             super()._choose(probe)
         self.sampler = probe.sampler() if self.packed else "plain"
+        if self.is_compiled and self.sampler != "plain":
+            self.compiles_decoding = probe.compile_decoding()
 
     def forward(
         self,
@@ -48,24 +53,32 @@ class Policy(Model):
         of_logits: Callable[..., Tensor] | None = None,
         beside: Policy | None = None,
         routing: bool = False,
+        only_states: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
         """The log-prob of each answer token, 0 on padding: (N, T). Then, in a tuple, whichever of these are asked for:
 
-        - with `return_states`, the states that predict the tokens: (N, T, H);
+        - with `return_states`, the states that predict the tokens: (N, T, H). `only_states` gives nothing else;
         - `of_logits(logits)`, which turns (M, V) into (M, ...) and has gradients: (N, T, ...). It gets fp32 logits over
           the temperature, a chunk at a time. With `beside`, a second policy, it also gets that one's, as constants.
         """
         if routing:
             return self._routing(batch)
+        if only_states:
+            with self.autocast():
+                return by_answer(self._predict(batch)[0].float(), batch)
         if beside is not None and not of_logits:
             raise ValueError("`beside` names a second model for `of_logits`, which is missing")
         targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
         with self.autocast():
             others = [] if beside is None else [parallel.Workers.unwrap(beside)._as_constant(batch)]
             states, features = self._predict(batch)
-            own = _head.Source(features, self.logits if self._knows_head else torch.clone)  # `_pick` overwrites logits
+            own = _head.Source(features, self.logits if self._knows_head else torch.clone)  # they get overwritten
             size = self._chunk_size(bool(of_logits), bool(others))
-            results = _head.read_in_chunks([own, *others], targets, size, self._pick, temperature, of_logits)
+            sources = [own, *others]
+            read: _head.Read = _head.read_in_place
+            if self._readers:
+                read = self._readers.checked(sources, targets, temperature, of_logits)
+            results = _head.read_in_chunks(sources, targets, size, read, temperature, of_logits)
         outputs = [by_answer(each.cpu(), batch) for each in results]
         if return_states:
             outputs.insert(1, by_answer(states.float(), batch))
@@ -74,12 +87,12 @@ class Policy(Model):
     def _chunk_size(self, has_function: bool, has_second_model: bool) -> int:
         """In tokens. A function of the logits makes copies of them, and one of two models' logits makes many."""
         device = self.core.device
-        is_large_card = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**34
+        is_large_card = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**35
         logits = _LOGITS_PER_CHUNK
         if is_large_card and not has_function:
             logits *= 4
         if has_second_model and not is_large_card:
-            logits //= 4
+            logits //= 2
         return max(1, logits // self.vocabulary_size)
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -122,33 +135,46 @@ class Policy(Model):
 
     @torch.no_grad()
     def generate(
-        self, prompts: list[list[int]], draws: Tensor, sampling: Sampling, cache_tokens: int | None = None
+        self,
+        prompts: list[list[int]],
+        draws: Tensor,
+        sampling: Sampling,
+        cache_tokens: int | None = None,
+        earlier: KVCache | None = None,
     ) -> Sampled:
-        """Turn uniform draws (N, T) into tokens. The KV cache holds `cache_tokens`.
+        """Turn uniform draws (N, T) into tokens. The KV cache holds `cache_tokens`, and fewer if memory runs out.
 
         A sample depends on its prompt and its draws alone, and the model's generation config has no say. transformers'
         continuous batching cannot promise that, since it draws for all the sequences of a pass at once.
         """
         longest = max(map(len, prompts)) + draws.shape[1]
         is_plain = self.sampler == "plain" or not self.can_pack(longest)
-        fitting = (cache_tokens or self._cache_tokens(is_plain)) // longest
-        at_once = max(1, min(fitting, len(prompts), _MAX_SLOTS))
-        with torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext():
-            if is_plain:
-                return _plain_sampler.generate(self, prompts, draws, sampling, at_once)
-            check_every = 1 if self.core.device.type == "cpu" else min(_TOKENS_BETWEEN_SYNCS, draws.shape[1])
-            return Slots(self, prompts, draws, sampling, at_once).run(check_every, graphs=self.sampler == "graphs")
+        while True:
+            fitting = min(cache_tokens or self._cache_tokens(is_plain), self._most_cache_tokens) // longest
+            at_once = max(1, min(fitting, len(prompts), _MAX_SLOTS))
+            try:
+                if is_plain:
+                    with self.uncompiled():
+                        return _plain_sampler.generate(self, prompts, draws, sampling, at_once)
+                check_every = 1 if self.core.device.type == "cpu" else min(_TOKENS_BETWEEN_SYNCS, draws.shape[1])
+                return Slots(self, prompts, draws, sampling, at_once, earlier).run(
+                    check_every, self.sampler == "graphs"
+                )
+            except (RuntimeError, MemoryError) as error:
+                if not console.is_out_of_memory(error) or at_once == 1 or self.is_sharded:
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                self._most_cache_tokens = at_once // 2 * longest
+                console.warn(f"out of memory: going on with {at_once // 2:,} samples at a time.")
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[object]:
+        return torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext()
 
     def _cache_tokens(self, is_plain: bool) -> int:
-        """Half of a card's free memory. The plain sampler also reads that many tokens in one pass, so it gets fewer."""
+        """Half of a GPU's free memory. The plain sampler also reads that many in one pass, and copies its cache."""
         if self.core.device.type == "cpu":
             return 2**14
-        if is_plain or self.free_memory() == math.inf:
-            return 2**16
-        return int(self.free_memory() / 2 / self.cache_bytes_per_token())
-
-    def cache_bytes_per_token(self) -> int:
-        heads = self._size("num_attention_heads")
-        head_size = self._size("qk_head_dim") or self._size("head_dim") or self._size("hidden_size") // heads
-        of_a_layer = 2 * (self._size("num_key_value_heads") or heads) * head_size * self.compute_dtype.itemsize
-        return self._size("num_hidden_layers") * of_a_layer
+        size = self.cache_bytes_per_token()
+        if is_plain:
+            size = 2 * size + self.layer_bytes_per_token()
+        return max(1, int(self.free_memory() / 2 / size))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from plainrlhf import console
 from plainrlhf.models import _attention, _head, _packing
@@ -18,7 +20,11 @@ from plainrlhf.records import Batch, Tokens
 
 _BATCH = Batch.of([Tokens.join([3, 4, 5], [6, 7]), Tokens.join([3, 4, 5], [8, 9, 3]), Tokens.join([7], [5, 6])])
 _PROMPTS = [[3, 4, 5], [3, 4, 5], [7], [8, 9]]
-_OPERATIONS_THAT_REPAY_COMPILING = 1e17  # a process: about ten minutes of an H100
+# Estimates, none of them measured.
+_SECONDS_THAT_REPAY_COMPILING = 160  # if it takes 40 and saves a quarter
+_RATES = {(8, 0): 2.9e12, (9, 0): 7.5e12, (10, 0): 15e12}  # of an A100's, H100's and B200's processors, in bf16
+_UTILIZATION = 0.2  # of a card's peak rate
+_SECONDS_A_DECODE_STEP = 0.004
 
 
 class Probe:
@@ -29,6 +35,8 @@ class Probe:
         self._workers = workers
         self._name = model.core.config.model_type
         self._device = model.core.device
+        self._was_training = model.hf.training
+        self._is_trained = any(weight.requires_grad for weight in model.parameters())
 
     def head(self) -> bool:
         """Does `logits` do what the model does?"""
@@ -48,6 +56,8 @@ class Probe:
         if self._workers.flags.plain_kernels:
             return False
         if self._device.type != "cpu" and not has_flash_attention(self._device, self._model.compute_dtype):
+            if self._device.type == "cuda":
+                _packing.repeat_keys(self._model.core)
             console.say("Packing needs bf16 and a CUDA card from 2020 or later: using plain padding, which is slower.")
             return False
         return self._passes(self._packing_agrees, "cannot be packed: using plain padding")
@@ -92,63 +102,69 @@ class Probe:
         # Past FSDP's wrapper, since the weights are gathered already.
         tokens, logprobs = type(model).generate(model, _PROMPTS, draws, Sampling(), cache_tokens=18)
         answers = [row[row >= 0].tolist() for row in tokens]
-        expected = model.forward(Batch.of(list(map(Tokens.join, _PROMPTS, answers))))
-        return self._agree(logprobs[:, : expected.shape[1]], expected)
+        batch = Batch.of(list(map(Tokens.join, _PROMPTS, answers)))
+        with model.uncompiled():  # or it would compile what training may never use
+            logits = model.logits(model.hidden(batch, batch.scored.roll(-1, dims=1))).float().cpu()
+        expected = logits.log_softmax(-1).gather(1, batch.input_ids[batch.scored][:, None])[:, 0]
+        return self._agree(logprobs[tokens >= 0], expected)
 
-    def _compiles(self, is_worth_it: bool) -> bool:
+    def compiles(self, is_worth_it: bool) -> bool:
         flags = self._workers.flags
         if flags.plain_kernels or flags.torch_compile == "off":
             return False
         return flags.torch_compile == "on" or (self._device.type == "cuda" and is_worth_it)
 
-    def pick(self) -> _head.Pick:
-        """The way from logits to log-probs."""
-        failure = "cannot have its head compiled: running it as it is"
-        if self._compiles(is_worth_it=True) and self._passes(self._compiled_pick_agrees, failure):
-            return _compiled(_head.pick_plainly)
-        return _head.pick_in_place
-
-    @torch.enable_grad()
-    def _compiled_pick_agrees(self) -> bool:
-        wave = torch.linspace(-9, 9, 3 * self._model.vocabulary_size, device=self._device).sin()
-        logits = wave.view(3, -1).to(self._model.compute_dtype).clone().requires_grad_()
-        targets = torch.arange(3, device=self._device)
-        compiled, plain = (
-            _with_gradients(pick(logits, targets, 1.0), [logits])
-            for pick in (_compiled(_head.pick_plainly), _head.pick_plainly)
-        )
-        return all(map(self._agree, compiled, plain))
+    def _seconds_to_come(self) -> float:
+        """A rough guess at this model's share of the run, uncompiled."""
+        if self._device.type != "cuda":
+            return 0.0
+        per_processor = _RATES.get(torch.cuda.get_device_capability(self._device), 1e12)
+        rate = _UTILIZATION * per_processor * torch.cuda.get_device_properties(self._device).multi_processor_count
+        weights = sum(weight.numel() for weight in self._model.parameters())
+        operations = 2 * weights * self._workers.planned_tokens / self._workers.count
+        if not self._is_trained:
+            return operations / rate
+        return 3 * operations / rate + _SECONDS_A_DECODE_STEP * self._workers.planned_decode_steps
 
     def compile_layers(self) -> bool:
         """One compilation serves all layers and all lengths."""
         model = self._model
         layers = [each for each in model.modules() if type(each).__name__ in (model.core._no_split_modules or ())]
-        weights = sum(weight.numel() for weight in model.parameters())
-        operations = 6 * weights * self._workers.planned_tokens / self._workers.count
-        if not layers or not self._compiles(is_worth_it=operations > _OPERATIONS_THAT_REPAY_COMPILING):
+        if not layers or not self.compiles(is_worth_it=self._seconds_to_come() > _SECONDS_THAT_REPAY_COMPILING):
             return False
 
         def compiled_layers_agree() -> bool:
-            expected = self._states_and_gradients(layers[0])
+            expected = self._states_and_gradients(layers)
             for layer in layers:  # a partial, so that a copy of the model computes with its own weights
-                layer.forward = functools.partial(_compiled(type(layer).forward), layer)
-            return all(map(self._agree, self._states_and_gradients(layers[0]), expected))
+                layer.forward = functools.partial(_compiled_forward, layer)
+            return all(map(self._agree, self._states_and_gradients(layers), expected))
 
         console.say(f"compiling {self._name}'s layers; --torch-compile off skips that")
-        if self._passes(compiled_layers_agree, "cannot have its layers compiled: running them as they are"):
-            return True
-        for layer in layers:
-            vars(layer).pop("forward", None)
-        return False
+        model.hf.train(self._was_training)
+        passes = self._passes(compiled_layers_agree, "cannot have its layers compiled: running them as they are")
+        model.hf.eval()
+        if not passes:
+            for layer in layers:
+                vars(layer).pop("forward", None)
+        return passes
 
-    def _states_and_gradients(self, layer: torch.nn.Module) -> list[Tensor]:
-        trained = [weight for weight in layer.parameters() if weight.requires_grad]
-        if not trained or self._model.is_sharded:
-            return [self._model.hidden(_BATCH, _BATCH.scored)]
-        with torch.enable_grad():
+    def _states_and_gradients(self, layers: list[torch.nn.Module]) -> list[Tensor]:
+        """In the modes of training, so that it can use the graphs that are compiled here."""
+        trained = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
+        with torch.set_grad_enabled(bool(trained) and not self._model.is_sharded), self._model.autocast():
             states = self._model.hidden(_BATCH, _BATCH.scored)
-            grads = torch.autograd.grad(states[:, 0].sum(), trained, materialize_grads=True)
+            if not states.requires_grad:
+                return [states]
+            first = [weight for weight in layers[0].parameters() if weight.requires_grad] or trained
+            grads = torch.autograd.grad(states[:, 0].sum(), first, materialize_grads=True)
         return [states, torch.cat([grad.flatten() for grad in grads])]
+
+    def compile_decoding(self) -> bool:
+        """The sampler's step then runs through the compiled layers, and a CUDA graph records their fused kernels."""
+        if not (self._is_trained and self._workers.planned_decode_steps):
+            return False
+        self._model.compiles_decoding = True
+        return self._passes(self._sampler_agrees, "cannot have its decoding compiled: running it as it is")
 
     def _passes(self, check: Callable[[], bool], failure: str) -> bool:
         """On every process, so that all take the same path."""
@@ -156,9 +172,9 @@ class Probe:
         try:
             with torch.no_grad(), self._model.autocast(cache_enabled=False):
                 passed = check()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a model's layers, a kernel and a compiler each raise their own kinds
+            if console.is_out_of_memory(error):
+                raise
             passed = False
             reason = f" ({console.first_line(error)})"
         if all(self._workers.gather(passed)):
@@ -173,16 +189,17 @@ class Probe:
         return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
+def _compiled_forward(layer: torch.nn.Module, *args: object, **options: object) -> object:
+    """transformers wraps a layer's `forward` in its checkpointing, and within that nothing would be compiled."""
+    forward = functools.partial(_head.compiled(inspect.unwrap(type(layer).forward)), layer, **options)
+    if getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled():
+        return checkpoint(forward, *args, use_reentrant=False)
+    return forward(*args)
+
+
 def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     return [output, *torch.autograd.grad(output.float().square().sum(), inputs)]
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] >= 8
-
-
-@functools.cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    # A variant for each mix of gradients or none, trained or frozen weights, window and shared prompt.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(function, dynamic=True)

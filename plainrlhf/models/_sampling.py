@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainrlhf.models._drawing import Sampled, Sampling, nucleus
+from plainrlhf.models._kv_cache import KVCache
 from plainrlhf.models._policy import Policy
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Tokens
@@ -25,10 +26,12 @@ def sample_episodes(
     temperature: float = 1.0,
     top_p: float = 1.0,
     paired: bool = False,
+    cache: KVCache | None = None,
 ) -> list[Tokens]:
     """Each prompt with a response, which has its stop id if it ended. Every process gets all of them.
 
     With `paired` and the same seed, two models' responses differ about as little as their distributions allow.
+    With a `cache`, a prompt that goes on from an episode of the last call is only read from there on.
     """
     policy = workers.unwrap(policy)
     draws = _uniforms(len(prompts), max_new_tokens, workers)  # drawn ahead, so that no split changes a sample
@@ -36,7 +39,8 @@ def sample_episodes(
     asked = workers.flags.micro_batch_tokens
 
     def generate(rows: list[int]) -> Sampled:
-        return policy.generate([prompts[row] for row in rows], draws[rows], sampling, asked and asked * _CACHE_TOKENS)
+        own = [prompts[row] for row in rows]
+        return policy.generate(own, draws[rows], sampling, asked and asked * _CACHE_TOKENS, cache)
 
     sizes = [len(prompt) + max_new_tokens for prompt in prompts]
     with _ready_to_sample(policy):
@@ -102,6 +106,13 @@ def _ready_to_sample(policy: Policy) -> Iterator[None]:
         for module in sharded:
             module.set_reshard_after_forward(True, recurse=False)
             module.reshard()
+
+
+def sampled_logprobs(batch: Batch) -> Tensor | None:
+    """The sampler's own, if the episodes came from it: (N, T)."""
+    if batch.sampled is None:
+        return None
+    return torch.zeros(batch.answer_mask.shape).masked_scatter(batch.answer_mask, batch.sampled)
 
 
 def sampler_gap(batch: Batch, logprobs: Tensor) -> dict[str, float]:

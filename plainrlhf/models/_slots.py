@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,13 +15,14 @@ from torch import Tensor, nn
 
 from plainrlhf.models import _attention, _folding, _packing
 from plainrlhf.models._drawing import Sampled, Sampling
+from plainrlhf.models._kv_cache import KVCache, Layers
 from plainrlhf.models._packing import send
 
 if TYPE_CHECKING:
     from plainrlhf.models._policy import Policy
 
 _PROMPT_TOKENS = 8192  # read in one pass
-_last_graph: list[torch.cuda.CUDAGraph] = []  # the next takes over its memory: a recording cannot reclaim cached memory
+_BYTES_TO_RECORD = 2**32  # more than a step takes
 
 
 class _State(NamedTuple):
@@ -34,11 +36,11 @@ class _State(NamedTuple):
 
 
 class _Seat(NamedTuple):
-    """Where a new sequence goes, and where its prompt stands in the packed row that is being read."""
+    """Where a new sequence goes, and where its prompt ends in the packed row that is being read."""
 
     slot: int
     row: int
-    start: int
+    length: int
     end: int
 
 
@@ -49,7 +51,15 @@ class Slots:
     waits, leaves them out of the passes.
     """
 
-    def __init__(self, policy: Policy, prompts: list[list[int]], draws: Tensor, sampling: Sampling, count: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: list[list[int]],
+        draws: Tensor,
+        sampling: Sampling,
+        count: int,
+        earlier: KVCache | None = None,
+    ) -> None:
         self._policy = policy
         self._prompts = prompts
         self._sampling = sampling
@@ -57,7 +67,9 @@ class Slots:
         self._device = policy.core.device
         self._max_new_tokens = draws.shape[1]
         self._room = max(map(len, prompts)) + self._max_new_tokens  # in a slot
-        self._caches: dict[nn.Module, tuple[Tensor, ...]] = {}  # each layer's keys and values
+        self._caches: Layers = {}
+        self._earlier = earlier or KVCache()
+        self._rows: dict[int, int] = {}  # the last in each slot
         self._stop_ids = send(policy.tokenizer.stop_ids, self._device)
         self._draws = F.pad(send(draws, self._device, draws.dtype), (0, 1))  # idle slots write to a spare column
         self._tokens = torch.full_like(self._draws, -1, dtype=torch.long)
@@ -76,13 +88,18 @@ class Slots:
                 wanted = list(range(self._count)) if waiting and graphs else live
                 if not graphs or _needs_new_graph(stepping, wanted):
                     stepping = wanted
-                    step: Callable[[], None] = functools.partial(self._step, send(stepping, self._device))
+                    slots = send(stepping, self._device)  # a graph reads them, and would not keep them alive
+                    step: Callable[[], None] = functools.partial(self._step, slots)  # which frees the last graph
                     if graphs:
-                        step = _as_graph(step)
+                        step = _as_graph(step, self._policy.compiles_decoding)
                 for _ in range(check_every):
                     step()
                 live = self._live()
-        return Sampled(self._tokens[:, :-1].cpu(), self._logprobs[:, :-1].cpu())
+        sampled = Sampled(self._tokens[:, :-1].cpu(), self._logprobs[:, :-1].cpu())
+        answers = [row[row >= 0].tolist() for row in sampled.tokens.numpy()]
+        read = [(self._prompts[row] + answers[row][:-1], slot * self._room) for slot, row in self._rows.items()]
+        self._earlier.keep(self._caches, read)
+        return sampled
 
     def _groups(self) -> deque[list[int]]:
         """Rows with the same prompt, no more than there are slots."""
@@ -103,51 +120,76 @@ class Slots:
             return live
         while waiting and len(waiting[0]) <= len(free):
             self._admit(waiting, free)
+        if not waiting:
+            self._earlier.keep({}, [])
         return self._live()  # a first token may be the last
 
     def _admit(self, waiting: deque[list[int]], free: list[int]) -> None:
         """Read some waiting prompts, each once for its whole group, and draw their first tokens."""
-        ids: list[int] = []
-        lengths: list[int] = []
+        groups: list[list[int]] = []
+        known: list[range] = []  # where the earlier cache has each prompt's start
+        unread: list[list[int]] = []
+        while (
+            waiting and len(waiting[0]) + sum(map(len, groups)) <= len(free) and sum(map(len, unread)) < _PROMPT_TOKENS
+        ):
+            groups.append(waiting.popleft())
+            prompt = self._prompts[groups[-1][0]]
+            known.append(self._earlier.places_for(prompt))
+            unread.append(prompt[len(known[-1]) :])
+
+        # The keys are those of the packed row, and then those from the earlier cache.
+        lengths = list(map(len, unread))
+        edges = np.cumsum([0, *lengths, *map(len, known)])
+        spans = list(itertools.starmap(range, itertools.pairwise(edges)))
+        new, old = spans[: len(groups)], spans[len(groups) :]
         seats: list[_Seat] = []
-        while waiting and len(waiting[0]) <= len(free) and len(ids) < _PROMPT_TOKENS:
-            group = waiting.popleft()
-            prompt = self._prompts[group[0]]
-            seats += [_Seat(free.pop(0), row, len(ids), len(ids) + len(prompt)) for row in group]
-            ids += prompt
-            lengths.append(len(prompt))
+        of_seats: list[int] = []
+        for group, before, own in zip(groups, old, new, strict=True):
+            seats += [_Seat(free.pop(0), row, len(before) + len(own), own.stop) for row in group]
+            of_seats += [*before, *own] * len(group)
+        self._rows |= {seat.slot: seat.row for seat in seats}
 
         device = self._device
-        segments = _packing.Segments(lengths, [range(0)] * len(lengths), device)
-        sources = send(np.concatenate([np.arange(seat.start, seat.end) for seat in seats]), device)
-        places = send(
-            np.concatenate([seat.slot * self._room + np.arange(seat.end - seat.start) for seat in seats]), device
-        )
+        segments = _packing.Segments(lengths, old, device)
+        earlier_places = send(list(itertools.chain(*known)), device)
+        sources = send(of_seats, device)
+        places = send(np.concatenate([seat.slot * self._room + np.arange(seat.length) for seat in seats]), device)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if any(known):
+                keys, values = (each.flatten(0, 1)[earlier_places] for each in self._earlier.layers[layer])
+                key = torch.cat([key, keys])
+                value = torch.cat([value, values])
             self._store(layer, places, key[sources], value[sources])
             return segments.attend(layer, query, key, value, scale)
 
-        positions = np.concatenate(list(map(np.arange, lengths)))
-        states = _packing.run(self._policy.core.base_model, send(ids, device), send(positions, device), attend)
-        slots, rows, starts, ends = send(seats, device).T
+        ids = send(np.concatenate(unread), device)
+        positions = np.concatenate([len(before) + np.arange(len(own)) for before, own in zip(old, new, strict=True)])
+        with self._policy.uncompiled():
+            states = _packing.run(self._policy.core.base_model, ids, send(positions, device), attend)
+        slots, rows, cached, ends = send(seats, device).T
         zero = torch.zeros_like(rows)
-        self._draw(slots, states[ends - 1], _State(rows, ends - starts, drawn=zero, last_token=zero, is_live=zero + 1))
+        self._draw(slots, states[ends - 1], _State(rows, cached, drawn=zero, last_token=zero, is_live=zero + 1))
 
     def _step(self, slots: Tensor) -> None:
         """Read each slot's last token, and draw its next."""
         state = _State(*self._state[:, slots])
-        places = slots * self._room + state.cached
+        places = slots * self._room + state.cached  # after what an idle slot has read, so that stays as it is
 
         @functools.cache  # once for each size of window, and not in each layer
         def reader(window: int) -> _attention.Cached:
-            return _attention.Cached(slots, state.cached + 1, window, self._count, self._room)
+            return _attention.Cached(slots, state.cached * state.is_live + 1, window, self._count, self._room)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._store(layer, places, key, value)
             return reader(_packing.window(layer))(query, keys, values, scale)
 
-        states = _packing.run(self._policy.core.base_model, state.last_token, state.cached, attend)
+        trunk = self._policy.core.base_model
+        if self._policy.compiles_decoding:  # all but the attention, which differs from layer to layer
+            states = _packing.run(trunk, state.last_token, state.cached, torch.compiler.disable(attend))
+        else:
+            with self._policy.uncompiled():
+                states = _packing.run(trunk, state.last_token, state.cached, attend)
         self._draw(slots, states, state._replace(cached=state.cached + state.is_live))
 
     def _store(self, layer: nn.Module, places: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
@@ -166,7 +208,7 @@ class Slots:
 
         is_no_stop = (tokens[:, None] != self._stop_ids).all(1)
         goes_on = state.is_live * is_no_stop * (state.drawn + 1 < self._max_new_tokens)
-        after = _State(state.rows, state.cached * goes_on, state.drawn + state.is_live, tokens, goes_on)
+        after = _State(state.rows, state.cached, state.drawn + state.is_live, tokens, goes_on)
         self._state[:, slots] = torch.stack(list(after))
 
 
@@ -176,8 +218,12 @@ def _needs_new_graph(stepping: list[int], wanted: list[int]) -> bool:
     return is_half_idle or not set(wanted) <= set(stepping)
 
 
-def _as_graph(step: Callable[[], None]) -> Callable[[], None]:
+def _as_graph(step: Callable[[], None], is_compiled: bool) -> Callable[[], None]:
     """Take one step, and record the next as a CUDA graph, which launches a token's hundreds of kernels as one."""
+    if is_compiled:  # a compiler may sync
+        step()
+    if torch.cuda.mem_get_info()[0] < _BYTES_TO_RECORD:  # a recording cannot take what torch's allocator has cached
+        torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
     stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -188,13 +234,12 @@ def _as_graph(step: Callable[[], None]) -> Callable[[], None]:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        graph.capture_begin(_last_graph[0].pool() if _last_graph else None, capture_error_mode="thread_local")
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
             step()
         finally:
             graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
-    _last_graph[:] = [graph]
     return graph.replay
 
 

@@ -1,22 +1,9 @@
-"""Weights on a device: their dtypes, their shards, and the memory that they leave for a forward pass."""
+"""Weights on a device: their dtypes and their shards."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-_RESERVE = 3 * 2**30  # for a chunk of logits and the libraries' workspaces
-_FEWEST_TOKENS = 512
-_MOST_TOKENS = 2**16  # a longer pass is no faster
-
-
-def free_memory(device: torch.device) -> float:
-    """Bytes on a CUDA card. Other devices count as unlimited."""
-    if device.type != "cuda":
-        return math.inf
-    unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused_by_torch
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -26,26 +13,20 @@ def unsharded(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def tokens_that_fit(free: float, trained: list[Any], shards: int) -> int:
-    """For one pass through these models, once their gradients, AdamW's state and autocast's copies have their room."""
-    weights = sum(weight.numel() for model in trained for weight in model.parameters() if weight.requires_grad)
-    to_come = 12 * weights / shards
-    if shards == 1:
-        to_come += 2 * weights  # FSDP has no such copies
-    per_token = sum(model.bytes_per_token() for model in trained if hasattr(model, "bytes_per_token"))
-    tokens = (0.85 * free - to_come - _RESERVE) / max(per_token, 1)
-    return int(min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS))
+def castable_layers(model: nn.Module, dtype: torch.dtype) -> list[Any]:
+    """The linear layers whose weights autocast casts on every pass. A router and a score may compute in fp32."""
+    layers: list[Any] = [layer for name, layer in model.named_modules() if not name.endswith(("gate", "router"))]
+    linear = [layer for layer in layers if type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"]
+    return [layer for layer in linear if layer.weight.dtype != dtype and "forward" not in vars(layer)]
 
 
 def cast_frozen_layers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Store what autocast would cast on every pass. Results stay the same to the bit, so a first KL is still 0."""
+    """Store their casts. Results stay the same to the bit, so a first KL is still 0."""
     embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    for name, layer in model.named_modules():
-        is_linear = type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
-        if is_linear and not name.endswith(("gate", "router")):  # a router may compute in fp32 by itself
-            for weight in layer.parameters():
-                if not weight.requires_grad and id(weight) not in embeddings:
-                    weight.data = weight.data.to(dtype)
+    for layer in castable_layers(model, dtype):
+        for weight in layer.parameters():
+            if not weight.requires_grad and id(weight) not in embeddings:
+                weight.data = weight.data.to(dtype)
 
 
 def shard(model: Any, device: torch.device, count: int, dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from plainrlhf import console
+from plainrlhf.parallel import _memory
 from plainrlhf.records import Size
 
 if TYPE_CHECKING:
@@ -29,37 +32,77 @@ class Split(Generic[Item]):
     different items, so each takes all of its own.
     """
 
-    def __init__(self, workers: Workers, items: Sequence[Item], sizes: list[Size], limit: int, pads: bool) -> None:
+    def __init__(self, workers: Workers, items: Sequence[Item], sizes: list[Size], budget: int, pads: bool) -> None:
         if len(items) != len(sizes) or not len(items):
             raise ValueError(f"a split needs items and a size for each, and got {len(items)} and {len(sizes)}")
         if pads:  # padded rows share no prompt
             sizes = [Size(size.tokens) for size in sizes]
         self._workers = workers
         self._items = items
+        self._sizes = sizes
+        self._budget = budget
+        self._pads = pads
         self._outer: Split[object] | None = workers.open_splits[-1] if workers.open_splits else None
-        if self._outer:
-            self._plan = _micro_batches(list(range(len(items))), sizes, limit, pads)
-            self._passes = max(workers.gather(len(self._plan)))
-        else:
-            plans = [_micro_batches(share, sizes, limit, pads) for share in _shares(sizes, workers.count)]
-            self._plan = plans[workers.rank]
-            self._passes = max(map(len, plans))
         self._filler = [min(range(len(sizes)), key=lambda row: sizes[row].tokens)]
         self._current_pass: int | None = None
+        self._start()
+
+    def _start(self) -> None:
+        workers = self._workers
+        limit = self._budget * workers.micro_batch_tokens
+        if self._outer:
+            self._plan = _micro_batches(list(range(len(self._items))), self._sizes, limit, self._pads)
+            self._passes = max(workers.gather(len(self._plan)))
+        else:
+            shares = _shares(self._sizes, workers.count)
+            plans = [_micro_batches(share, self._sizes, limit, self._pads) for share in shares]
+            self._plan = plans[workers.rank]
+            self._passes = max(map(len, plans))
         self._kept: dict[tuple[int, str], Tensor] = {}  # by a micro-batch's first row and the result's name
+        self._last_loss: Tensor | None = None
+        self._next_pass = 0
 
     def __iter__(self) -> Iterator[list[Item]]:
         self._kept = {}
+        self._next_pass = 0
+        self._had_gradients = any(weight.grad is not None for weight in self._weights())
         self._workers.open_splits.append(self)
         try:
-            for number in range(self._passes):
-                self._current_pass = number
-                is_last = number == self._passes - 1  # DDP sums gradients in the last pass alone
+            while self._next_pass < self._passes:
+                self._current_pass = self._next_pass
+                self._next_pass += 1
+                is_last = self._next_pass == self._passes  # DDP sums gradients in the last pass alone
                 with contextlib.nullcontext() if is_last else self._workers.without_sync():
                     yield [self._items[row] for row in self._rows() or self._filler]
         finally:
-            self._current_pass = None
+            self._current_pass = self._last_loss = None
             self._workers.open_splits.remove(self)
+
+    def _weights(self) -> Iterator[Tensor]:
+        return (weight for model in self._workers.trained for weight in model.parameters())
+
+    @contextlib.contextmanager
+    def retrying(self) -> Iterator[None]:
+        """If memory runs out in here, the split drops its gradients and starts again, in smaller micro-batches."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not (console.is_out_of_memory(error) and self._can_start_again()):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if self._last_loss is not None:
+                for weight in [*self._weights(), *_memory.discard_graph(self._last_loss)]:
+                    weight.grad = None
+            limit = sum(self._sizes[row].tokens - self._sizes[row].shared for row in self._rows()) // 2
+            self._workers.micro_batch_tokens = max(limit, 1)
+            console.warn(f"out of memory: going on with micro-batches of {limit:,} tokens.")
+            self._start()
+
+    def _can_start_again(self) -> bool:
+        """Other processes could not be told, and gradients from before the split could not be told from its own."""
+        is_alone = self._workers.count == 1 and not self._outer and self._budget == 1
+        is_mixed = self._had_gradients and self._last_loss is not None
+        return is_alone and not is_mixed and len(self._rows()) > 1
 
     def _rows(self) -> Rows:
         """The current pass's, and none in a filler pass."""
@@ -75,6 +118,7 @@ class Split(Generic[Item]):
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this micro-batch's share of the loss."""
+        self._last_loss = loss
         self._workers.add_gradients(loss * self._is_real())
 
     def keep(self, **values: Tensor | float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -12,15 +13,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from plainrlhf.console import Count, UserError
-from plainrlhf.parallel import _cpu, _placing
+from plainrlhf.parallel import _cpu, _memory, _placing
 from plainrlhf.parallel._scaler import LossScaler
 from plainrlhf.parallel._split import Item, Split
-from plainrlhf.records import Size
+from plainrlhf.records import Size, tokens_of
 
 _Value = TypeVar("_Value")
 _Module = TypeVar("_Module", bound=nn.Module)
 _Result = TypeVar("_Result", bound=Tensor | tuple[Tensor, ...] | dict[str, Tensor])
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LONGEST_WAIT = datetime.timedelta(hours=12)  # for the main process, which may be saving or asking a slow reward
+CPU_TOKENS = 1024
 
 
 @dataclass
@@ -28,13 +31,13 @@ class Flags:
     """Memory and speed."""
 
     micro_batch_tokens: Count | None = None
-    """Tokens a forward pass: what fits the free memory on CUDA, else 1,024. It never changes the gradient."""
+    """Tokens a forward pass: what fits a GPU's free memory, and 1,024 on a CPU. It never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older cards), else fp32."""
     fsdp: bool = False
     """Shard weights, gradients and optimizer state over the processes."""
     torch_compile: Literal["auto", "on", "off"] = "auto"
-    """auto compiles the log-softmax on CUDA, and the layers too where the run is long enough to repay it."""
+    """auto compiles the head on CUDA, and the layers too where the run is long enough to repay it."""
     plain_kernels: bool = False
     """Use transformers' own padding, attention and KV cache, and compile nothing."""
 
@@ -57,8 +60,9 @@ class Workers:
 
         ddp = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
         on_cpu = not (torch.cuda.is_available() or torch.backends.mps.is_available())
+        group = accelerate.InitProcessGroupKwargs(timeout=_LONGEST_WAIT)
         # The models autocast themselves, because sampling and frozen models need it too.
-        self.accelerator = accelerate.Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[ddp])
+        self.accelerator = accelerate.Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=[ddp, group])
         self.count: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.is_main: bool = self.accelerator.is_main_process
@@ -72,10 +76,12 @@ class Workers:
         self.compute_dtype = _compute_dtype(flags.precision, self.device)
         self.scaler = LossScaler(self.device, enabled=self.compute_dtype == torch.float16)
         self.inputs: dict[str, str] = {}  # a fingerprint of each model and reward file that has been loaded
-        self.planned_tokens = 0  # of the whole run, if it is known
+        self.loads_weights = True  # or models are only outlines, on torch's meta device
+        self.planned_tokens = 0.0  # through the trained model in the whole run, if that is known
+        self.planned_decode_steps = 0
         self.open_splits: list[Split[Any]] = []  # the outermost first
-        self._micro_batch_tokens = flags.micro_batch_tokens or 1024
-        self._trained: list[nn.Module] = []
+        self.micro_batch_tokens = flags.micro_batch_tokens or CPU_TOKENS
+        self.trained: list[nn.Module] = []
         self._in_ddp: list[nn.Module] = []
 
     def prepare(self, model: _Module) -> _Module:
@@ -87,14 +93,14 @@ class Workers:
             _cpu.tune(model)
         prepared = model
         if any(weight.requires_grad for weight in model.parameters()):
-            self._trained.append(model)
+            self.trained.append(model)
             if self.count > 1 and not self.flags.fsdp:
                 prepared = self.accelerator.prepare_model(model, device_placement=False)
                 self._in_ddp.append(prepared)
-        if self.device.type == "cuda" and not self.flags.micro_batch_tokens:
-            free = min(self.gather(_placing.free_memory(self.device)))
+        if self.device.type != "cpu" and not self.flags.micro_batch_tokens:
+            free = min(self.gather(_memory.free_memory(self.device)))
             shards = self.count if self.flags.fsdp else 1
-            self._micro_batch_tokens = _placing.tokens_that_fit(free, self._trained or [model], shards)
+            self.micro_batch_tokens = _memory.tokens_that_fit(free, self.trained or [model], shards)
         return prepared
 
     def _place(self, model: nn.Module) -> None:
@@ -113,11 +119,11 @@ class Workers:
 
     def split(self, items: Sequence[Item], sizes: Sequence[int | Size] | None = None, budget: int = 1) -> Split[Item]:
         """Micro-batches of at most `budget` times --micro-batch-tokens. `sizes` are the items' tokens, or `.size`."""
+        pads = not all(getattr(model, "packed", True) for model in self.trained)
         if sizes is None:
-            sizes = [item.size for item in items]  # type: ignore[attr-defined]
+            sizes = [tokens_of(item, pads) for item in items]
         whole_sizes = [size if isinstance(size, Size) else Size(size) for size in sizes]
-        pads = not all(getattr(model, "packed", True) for model in self._trained)
-        return Split(self, items, whole_sizes, budget * self._micro_batch_tokens, pads)
+        return Split(self, items, whole_sizes, budget, pads)
 
     @torch.no_grad()
     def map(
@@ -130,8 +136,9 @@ class Workers:
         """`function(items)` with no gradient, in micro-batches. It gives a tensor, or a tuple or a dict of them."""
         split = self.split(items, sizes, budget)
         for micro_batch in split:
-            tensors, structure = tree_flatten(function(micro_batch))
-            split.keep(**{str(number): tensor for number, tensor in enumerate(tensors)})
+            with split.retrying():
+                tensors, structure = tree_flatten(function(micro_batch))
+                split.keep(**{str(number): tensor for number, tensor in enumerate(tensors)})
         return tree_unflatten(split.gather().values(), structure)
 
     @contextlib.contextmanager

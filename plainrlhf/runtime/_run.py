@@ -7,6 +7,7 @@ import inspect
 import itertools
 import math
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -62,7 +63,7 @@ class TrainingRun:
             if workers.is_main:
                 batches.train.preview(self.folder)
             if plan:
-                plan.check(model_flags, batches.train, workers)
+                plan.check(model_flags, batches.train, batches.size, workers)
             sys.exit(0)
 
         batches.train.tokenizer.format = "chat" if batches.train.is_chat else "plain"
@@ -86,7 +87,12 @@ class TrainingRun:
         self._log = _log.Log(self.folder, workers.is_main)
         self._bar: tqdm | None = None
         self._warnings: set[str] = set()
-        workers.planned_tokens = (self.total_steps - self.step) * batches.size * batches.train.mean_length
+        if plan:
+            plan.check(model_flags, batches.train, batches.size, workers)
+            steps = self.total_steps - self.step
+            workers.planned_tokens = steps * plan.passes * plan.step_tokens(batches.train, batches.size)
+            if plan.samples:
+                workers.planned_decode_steps = steps * (batches.train.max_new_tokens or batches.train.max_length)
 
     @property
     def step(self) -> int:
@@ -224,13 +230,27 @@ class TrainingRun:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Meanwhile Ctrl-C and SIGTERM only set `stop_requested`, and a `StepError` saves the last whole step."""
+        """Meanwhile Ctrl-C and SIGTERM only set `stop_requested`, and a step that fails saves the last whole one."""
         with self._signals.caught(), register_optimizer_step_post_hook(self._notice_update):
             try:
                 yield
             except StepError:
                 self._save_last_whole_step()
                 raise
+            except (RuntimeError, MemoryError) as error:
+                if not console.is_out_of_memory(error) or self._workers.count > 1:  # the others would not save
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                self._save_last_whole_step()
+                raise UserError(f"out of memory, even with one row at a time. {self._memory_advice()}") from None
+
+    def _memory_advice(self) -> str:
+        flags = self._model_flags
+        if not flags.gradient_checkpointing:
+            return f"To go on, add: --gradient-checkpointing --resume --output-dir {self.folder}"
+        if not flags.uses_lora:
+            return "Start a new run with --lora-rank 16, or with a lower --max-length."
+        return f"Start a new run with a lower --max-length{'' if flags.load_in_4bit else ', or with --load-in-4bit'}."
 
     def _notice_update(self, optimizer: torch.optim.Optimizer, *unused: object) -> None:
         self._progress.settle()

@@ -42,6 +42,7 @@ _FILES = {
 _SHORTER = {
     "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
     "gpu.py": "--scripts sft --sizes tiny",
+    "fits.py": "--sizes 0.5B",
     "data_size.py": "--sizes 8",
     "counts.py": "--sampled-tokens 4",
     "recipe.py": "--samples 2",
@@ -64,6 +65,9 @@ def stand_in_for_the_world(block):
     folders |= dict.fromkeys([*_CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct"], kit.tiny(longest=2048))
     folders["distilbert/distilgpt2"] = kit.tiny("gpt2", layers=6, template=None)  # its configs name layers
     folders["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = sentiment_classifier()
+    if "--merge-lora" in block and "runs/mine" in block:
+        kit.train("dpo", lora_rank=2, save_every=1, output_dir="runs/mine")
+        block += " --output-dir runs/mine"
     written = re.findall(r"--output-dir (\S+)", block)
     for name in dict.fromkeys(re.findall(r"runs/[\w/]+", block)):
         if not name.startswith(tuple(written)) and not any(each.startswith(name) for each in written):
@@ -100,6 +104,8 @@ def run_line(line):
         assert commands
         for command in commands:
             run_line(command)
+    elif words[0] == "cp":
+        shutil.copytree(*words[-2:])
     elif words[0] == "plainrlhf":
         sys.argv = words
         cli.main()
@@ -147,7 +153,7 @@ def finished(monkeypatch):
     monkeypatch.setattr(console, "parse", parse_short)
     monkeypatch.setattr(subprocess, "run", run_here)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "argv", ["python"])
     monkeypatch.setattr(records, "RESULTS", shutil.copytree(records.RESULTS, Path("results")))
     monkeypatch.setattr(records, "FIGURES", Path())
     return configs
@@ -165,8 +171,6 @@ def test_a_shell_block_runs(name, finished, capsys, monkeypatch):
                 run_line(line)
         except SystemExit as end:
             assert not end.code, capsys.readouterr().err
-        for folder in Path().glob("runs/*-????????-??????"):  # the next run may start within the same second
-            shutil.rmtree(folder)
     assert finished or capsys.readouterr().out
 
 

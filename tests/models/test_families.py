@@ -42,7 +42,7 @@ def test_a_family_trains_saves_resumes_and_becomes_a_reward_model(kind, lora_ran
     kit.train("sft", max_steps=1, **flags)
     kit.train("sft", resume=True, **flags)
     assert kit.same_weights("run", "straight")
-    assert min(trained_models[0].bytes_per_token(), trained_models[0].cache_bytes_per_token()) >= 256
+    assert min(trained_models[0].layer_bytes_per_token(), trained_models[0].cache_bytes_per_token()) >= 256
     expected, loaded = trained_models[0](BATCH)[0], [kit.stock("run")]
     if lora_rank:  # on the class that the config names, too
         named = getattr(transformers, transformers.AutoConfig.from_pretrained(kit.tiny(kind)).architectures[0])

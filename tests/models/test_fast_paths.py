@@ -1,8 +1,11 @@
-"""The code that a GPU runs, as far as a CPU can run it. FlashAttention is written out here in plain torch."""
+"""The code that a GPU runs, as far as a CPU can run it. device.py has FlashAttention in plain torch."""
 
+import functools
 import math
 import sys
+from pathlib import Path
 
+import device
 import kit
 import pytest
 import torch
@@ -12,9 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import common
 from common import Tokens
-from plainrlhf import models, parallel
-from plainrlhf.models import Sampling, _attention, _plain_sampler, _probe, _slots
-from plainrlhf.parallel import _placing
+from plainrlhf import models, parallel, runtime
+from plainrlhf.models import Sampling, _attention, _head, _plain_sampler, _probe, _slots
 
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 import counts
@@ -23,35 +25,12 @@ PROMPT = list(range(5, 25))
 SEQUENCES = [Tokens.join(PROMPT, [8, 9]), Tokens.join(PROMPT, list(range(30, 44))), Tokens.join([3], [4, 5, 6, 7])]
 
 
-@torch.library.custom_op("tests::flash_mask", mutates_args=())
-def flash_mask(
-    edges: torch.Tensor, starts: torch.Tensor, used: torch.Tensor, queries: int, keys: int, causal: bool, left: int
-) -> torch.Tensor:
-    visible = torch.zeros(queries, keys, dtype=torch.bool)
-    for first, end, start, count in zip(
-        edges.tolist(), edges[1:].tolist(), starts.tolist(), used.tolist(), strict=False
-    ):
-        for query in range(first, end):
-            last = count - (end - query) if causal else count - 1  # aligned to the last key
-            visible[query, start + (max(last - left, 0) if left >= 0 else 0) : start + last + 1] = True
-    return visible
-
-
-def flash(q, k, v, edges, starts, max_q, max_k, dropout, causal, debug, scale, seqused_k=None, **window):
-    used = starts.diff() if seqused_k is None else seqused_k
-    assert {edges.dtype, starts.dtype, used.dtype} == {torch.int32} and len(edges) == len(starts) == len(used) + 1
-    visible = flash_mask(edges, starts, used, len(q), len(k), causal, window.get("window_size_left", -1))
-    k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
-    weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~visible, -math.inf).softmax(-1)
-    return (torch.einsum("hqk,khd->qhd", weights, v),)
-
-
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_attention, "_has_flash", lambda tensor: True)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", device.flash)
     # Like a CUDA graph, a trace repeats the same operations on the same memory, and no Python.
-    monkeypatch.setattr(_slots, "_as_graph", lambda step: make_fx(lambda: step())())
+    monkeypatch.setattr(_slots, "_as_graph", lambda step, is_compiled: make_fx(lambda: step())())
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma3_text"])
@@ -155,38 +134,100 @@ def test_one_flag_forces_the_plain_paths(monkeypatch):
     assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
 
 
-def test_layers_and_head_are_compiled_once_for_all_lengths(monkeypatch):
-    graphs, compile_ = [], torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: compile_(f, backend=lambda g, _: graphs.append(g) or g, **options)
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("sft", {"gradient_checkpointing": True}),
+        ("grpo", {"precision": "bf16", "max_new_tokens": 3, "entropy_coef": 0.1}),
+    ],
+)
+def test_nothing_is_compiled_twice_or_in_vain(script, flags, monkeypatch):
+    graphs = []  # for each, its operations and the steps that used it
+    steps = [0]
+    seed = runtime.TrainingRun.seed
+
+    def backend(graph, inputs):
+        graphs.append((graph.code, used := set()))
+        return lambda *inputs: used.add(steps[-1]) or graph(*inputs)
+
+    expected = kit.train(script, output_dir="plain", **flags)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(_head, "compiled", functools.cache(_head.compiled.__wrapped__))
+    monkeypatch.setattr(runtime.TrainingRun, "seed", lambda run, step: steps.append(step) or seed(run, step))
+    monkeypatch.setattr(_probe, "_PROMPTS", [[3, 4, 5], [3, 4, 5], [7], [7]])  # a lone sequence has graphs of its own
+    lines = kit.train(script, torch_compile="on", **flags)
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
+    assert [used - {0} for _, used in graphs] == [{1, 2}] * len(graphs)
+    assert sum("silu" in code for code, _ in graphs) == 1 + (script == "grpo")  # the layers', and their decoding's
+    assert any("logsumexp" in code and "log_softmax" in code for code, _ in graphs) == (script == "grpo")
+
+
+def test_a_head_that_is_compiled_wrongly_is_not_used(monkeypatch, capsys):
+    policy = kit.load_policy(kit.tiny())
+    expected = policy(common.collate(SEQUENCES))
+    policy._readers = _head.CompiledReaders()
+    monkeypatch.setattr(_head, "compiled", lambda read: lambda *arguments: (read(*arguments)[0] * 1.2,))
+    assert torch.equal(policy(common.collate(SEQUENCES)), expected) and "cannot be compiled" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [("grpo", {}), ("agent", {}), ("ppo", {"ppo_epochs": 1, "num_minibatches": 1})],
+)
+def test_one_update_takes_one_pass_for_the_policys_logprobs_and_gives_the_same(script, flags, monkeypatch):
+    passes = []
+    read = _head.read_in_chunks
+    monkeypatch.setattr(_head, "read_in_chunks", lambda *args: passes.append(torch.is_grad_enabled()) or read(*args))
+    with kit.gradients() as seen:
+        lines = kit.train(script, kl_coef=0.5, micro_batch_tokens=9999, **flags)
+        assert passes == [False, True] * 2  # the reference, and the update
+        monkeypatch.setattr(models, "sampled_logprobs", lambda batch: None)
+        kit.train(script, kl_coef=0.5, output_dir="measured", **flags)
+    torch.testing.assert_close(seen[:2], seen[2:], atol=1e-4, rtol=1e-3)
+    assert 0 < lines[1]["sampler_gap"] < 1e-5 and lines[1]["approx_kl"] == 0
+
+
+@pytest.mark.parametrize(("kind", "slots"), [("qwen2", 6), ("gemma3_text", 6), ("gpt2", 6), ("qwen2", 2)])
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_later_turn_reads_only_what_is_new_and_samples_the_same(kind, slots, graphs, request):
+    if graphs:
+        request.getfixturevalue("as_on_a_gpu")
+    policy = kit.load_policy(kit.tiny(kind))
+    policy.tokenizer.stop_ids = list(range(90))
+    prompts = [PROMPT] * 3 + [[7], [8, 9], [8, 9]]
+    cache = models.KVCache()
+    read = []
+    for turn in range(3):
+        draws = torch.rand(len(prompts), 5, generator=torch.Generator().manual_seed(turn))
+        read.append(sum(len(prompt) - len(cache.places_for(prompt)) for prompt in prompts))
+        with torch.no_grad():
+            tokens, logprobs = _slots.Slots(policy, prompts, draws, Sampling(), slots, cache).run(2, graphs)
+            expected = _plain_sampler.generate(policy, prompts, draws, Sampling(), len(prompts))
+        assert torch.equal(tokens, expected.tokens)
+        torch.testing.assert_close(logprobs, expected.logprobs, atol=1e-4, rtol=0)
+        prompts = [prompt + row[row >= 0].tolist() + [100, 101] for prompt, row in zip(prompts, tokens, strict=True)][
+            1:
+        ]
+    assert slots < 6 or read[1:] == [5 * 3, 4 * 3]  # each one's last token, and the observation
+
+
+def test_an_agents_tokens_grow_linearly_with_its_turns(monkeypatch):
+    Path("env.py").write_text(
+        "class E:\n def reset(self): return 'Q'\n def step(self, text): return 'Q', len(text), False"
     )
-    monkeypatch.setattr(_probe, "_compiled", _probe.functools.cache(_probe._compiled.__wrapped__))
-    policy = parallel.Workers(parallel.Flags(torch_compile="on")).prepare(kit.load_policy(kit.tiny()))
-    assert policy.is_compiled and len(graphs) == 4  # each with gradients and without
-    plain = kit.load_policy(kit.tiny())
-    for length in (3, 50, 170):
-        batch = common.collate([*SEQUENCES, Tokens.join([9], [7] * length)])
-        torch.testing.assert_close(policy(batch), plain(batch))
-    assert len(graphs) == 4
+    run = models._packing.run
+    counts = []
+    monkeypatch.setattr(
+        models._packing, "run", lambda trunk, ids, *rest: counts[-1].append(len(ids)) or run(trunk, ids, *rest)
+    )
+    for turns in (2, 4, 6):
+        counts.append([])
+        kit.train("agent", env="env.py:E", max_turns=turns, max_steps=1, max_new_tokens=2, output_dir=f"run{turns}")
+    few, more, most = map(sum, counts)
+    assert most - more == pytest.approx(more - few, rel=0.03)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_the_memory_estimate_covers_what_a_pass_keeps(lora_rank):
-    policy = kit.load_policy(kit.tiny(), "bf16", lora_rank=lora_rank)
-
-    def kept(length):
-        sizes, batch = {}, common.collate([Tokens.join([5] * (length - 100), [6] * 100)])
-
-        def note(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            policy(batch)
-        return sum(sizes.values())
-
-    measured = (kept(250) - kept(150)) / 100
-    assert measured < policy.bytes_per_token() < 5 * measured
-    weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
-    free = (3 * 2**30 + 14 * weights + 1000.5 * policy.bytes_per_token()) / 0.85
-    assert _placing.tokens_that_fit(free, [policy], 1) == 1000
+def test_large_layers_sample_what_they_train():
+    policy = kit.load_policy(kit.tiny("qwen2", layers=1, width=640))
+    batch = common.collate(models.sample_episodes(policy, parallel.Workers(parallel.Flags()), [[5, 6], [7]], 4))
+    assert policy.sampler == "slots" and models.sampler_gap(batch, policy(batch))["sampler_gap"] < 1e-3

@@ -84,7 +84,7 @@ def policy_with_an_unknown_head(monkeypatch):
 
 @pytest.mark.parametrize("knows_head", [True, False])
 def test_a_function_of_two_models_logits_equals_the_naive_one(knows_head, monkeypatch):
-    monkeypatch.setattr(models._policy, "_LOGITS_PER_CHUNK", 420 * 8)
+    monkeypatch.setattr(models._policy, "_LOGITS_PER_CHUNK", 420 * 4)
     policy = kit.load_policy(kit.tiny("granite")) if knows_head else policy_with_an_unknown_head(monkeypatch)
     other, sequences = kit.load_policy(kit.tiny("gpt2")), [Tokens.join([5, 6], [7, 8, 9, 3]), Tokens.join([4], [7])]
     sizes, kept = [], []
@@ -95,8 +95,8 @@ def test_a_function_of_two_models_logits_equals_the_naive_one(knows_head, monkey
 
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda x: x):
         logprobs, values = policy(common.collate(sequences), 0.7, of_logits=kl, beside=other)
-    assert sizes == [2, 2, 1]
-    assert not knows_head or (2, 420) not in kept  # only the last chunk's logits wait for the backward pass
+    assert sizes == [1, 2, 2]
+    assert not knows_head or (1, 420) not in kept  # only the last chunk's logits wait for the backward pass
     (values.sum() + logprobs.sum()).backward()
 
     stocks = kit.stock(kit.tiny("granite")), kit.stock(kit.tiny("gpt2"))
@@ -147,8 +147,8 @@ def test_micro_batches_are_as_few_and_as_even_as_any_cut(sizes, limit, pads):
     def cost(runs):
         return len(runs), max(max(run) * len(run) if pads else sum(run) for run in runs)
 
-    workers = kit.parallel.Workers(kit.parallel.Flags())
-    ours = list(kit.parallel.Split(workers, sizes, list(map(Size, sizes)), limit, pads))
+    workers = kit.parallel.Workers(kit.parallel.Flags(limit))
+    ours = list(kit.parallel.Split(workers, sizes, list(map(Size, sizes)), 1, pads))
     cuts = [cut for count in range(len(sizes)) for cut in itertools.combinations(range(1, len(sizes)), count)]
     costs = [cost([sizes[a:b] for a, b in itertools.pairwise([0, *cut, len(sizes)])]) for cut in cuts]
     assert [size for run in ours for size in run] == sizes

@@ -29,7 +29,7 @@ def test_logprobs_equal_the_naive_ones_on_the_cpu(kind, precision, tolerance):
     )
 
 
-@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "ppo", "grpo"])
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"])
 @pytest.mark.parametrize(
     "flags",
     [

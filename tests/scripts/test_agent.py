@@ -28,8 +28,8 @@ def spied(monkeypatch, **flags):
     """A step's episodes, each call of the sampler, the gradients and the metrics."""
     episodes, calls, play, sample = [], [], agent.play, models.sample_episodes
 
-    def spy_sample(policy, workers, queries, *arguments):
-        turns = sample(policy, workers, queries, *arguments)
+    def spy_sample(policy, workers, queries, *arguments, **options):
+        turns = sample(policy, workers, queries, *arguments, **options)
         calls.append(([turn.prompt for turn in turns], [turn.answer for turn in turns]))
         return turns
 

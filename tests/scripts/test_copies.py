@@ -42,10 +42,10 @@ EDITS = kit.worked_edits() | {
             (
                 "split.backward(loss.sum())",
                 """split.backward(loss.sum() / 2)
-                assert len(models.sample(policy, workers, [[5]] * len(micro_batch), 2)) == len(micro_batch)
-                inner = workers.split(micro_batch, [1000] * len(micro_batch))
-                for one in inner:
-                    inner.backward(sft_loss(policy(common.collate(one)), tokens).sum() / 2)""",
+                    assert len(models.sample(policy, workers, [[5]] * len(micro_batch), 2)) == len(micro_batch)
+                    inner = workers.split(micro_batch, [1000] * len(micro_batch))
+                    for one in inner:
+                        inner.backward(sft_loss(policy(common.collate(one)), tokens).sum() / 2)""",
             )
         ],
     ),
@@ -183,11 +183,11 @@ def test_tensors_schedulers_and_loose_weights_are_kept():
     run.start(optimizer, policy, average=average, other=other)
     run.state.setdefault("seen", {0: (torch.zeros(1), 0)})"""
     step = """split.backward(loss.sum() * scale)
-                average += loss.sum().item()
-                other.last_epoch += 1
-                total, count = run.state["seen"][0]
-                run.state["seen"] = {0: (total + 1, count + 1)}
-                run.log({"scale": scale, "average": average, "other": other.last_epoch, "seen": total + count})"""
+                    average += loss.sum().item()
+                    other.last_epoch += 1
+                    total, count = run.state["seen"][0]
+                    run.state["seen"] = {0: (total + 1, count + 1)}
+                    run.log({"scale": scale, "average": average, "other": other.last_epoch, "seen": total + count})"""
     script = kit.edited("sft", "kept", ("run.start(optimizer, policy)", start), ("split.backward(loss.sum())", step))
     flags = {"max_steps": 4, "resume": True}
     kit.train(script, output_dir="straight", **flags)

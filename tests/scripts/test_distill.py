@@ -83,7 +83,7 @@ def test_no_tensor_holds_more_logits_than_a_chunk(monkeypatch):
             return result
 
     student, teacher = kit.load_policy(kit.tiny()), kit.load_policy(kit.tiny("qwen3"))
-    monkeypatch.setattr(models._policy, "_LOGITS_PER_CHUNK", 4 * 420 * 10)
+    monkeypatch.setattr(models._policy, "_LOGITS_PER_CHUNK", 2 * 420 * 10)
     with Largest() as largest:
         distill.forward(student, teacher, [distill.Tokens.join([5], [6] * 200)], distill.Config()).sum().backward()
     assert largest.rows == 10

@@ -1,0 +1,67 @@
+"""A device's memory: what is free, and what training will take of it. The models estimate their own passes."""
+
+import bisect
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+USABLE = 0.9  # of the free memory: the rest is for fragmentation and the libraries' workspaces
+_MOST_TOKENS = 2**16  # a longer pass is no faster
+
+
+def free_memory(device: torch.device) -> float:
+    """In bytes."""
+    if device.type == "cuda":
+        unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused_by_torch
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available
+
+
+def count_trained(models: Sequence[Any]) -> int:
+    return sum(weight.numel() for model in models for weight in model.parameters() if weight.requires_grad)
+
+
+def training_bytes(models: Sequence[Any], tokens: int, shards: int, accumulates: bool = True) -> float:
+    """On top of their weights, with passes of so many tokens. In a lone pass, gradients take the activations' place."""
+    gradients = 4 * count_trained(models) / shards
+    adam = 2 * gradients
+    ours = [model for model in models if hasattr(model, "pass_bytes")]
+    of_a_pass = sum(model.pass_bytes(tokens, has_copies=shards == 1) for model in ours)
+    if accumulates:
+        return adam + gradients + of_a_pass
+    return adam + max(gradients + sum(model.largest_gradient_bytes() for model in ours), of_a_pass)
+
+
+def tokens_that_fit(free: float, models: Sequence[Any], shards: int) -> int:
+    """In one pass through these models. A longer row still gets a pass of its own."""
+    sizes = range(1, _MOST_TOKENS + 1)
+    return max(bisect.bisect_right(sizes, USABLE * free, key=lambda size: training_bytes(models, size, shards)), 1)
+
+
+def discard_graph(loss: Tensor) -> Iterator[Tensor]:
+    """Free all that a failed backward pass still holds, whoever has its results. Gives the weights it reaches."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    for node in filter(None, nodes):
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                _discard_saved(node, name)
+        if hasattr(node, "variable"):
+            yield node.variable
+        following = {each for each, _ in node.next_functions} - seen
+        seen |= following
+        nodes += following
+
+
+def _discard_saved(node: object, name: str) -> None:
+    with contextlib.suppress(RuntimeError):  # it is gone already, or a checkpoint has it
+        saved = getattr(node, name)
+        for tensor in saved if isinstance(saved, tuple) else [saved]:
+            with contextlib.suppress(RuntimeError):
+                tensor.register_hooks(lambda value: None, lambda nothing: nothing)
