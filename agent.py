@@ -11,8 +11,9 @@ Shapes: B episodes, G of them in a group, T sampled tokens in the longest episod
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -109,6 +110,7 @@ class Episode:
     score: float = 0.0
     turns: int = 0
     is_done: bool = False  # by the environment's word, and not by a limit
+    metrics: dict[str, float] = field(default_factory=dict)  # the environment's own
 
     def add_turn(self, sampled: Tokens, reward: float, is_done: bool) -> None:
         self.tokens.ids += sampled.answer
@@ -230,27 +232,32 @@ def play(
                 episode.add_observation(observation)
                 going_on.append(index)
         running = going_on
-    environments.close()
+    for name, values in environments.close().items():
+        for episode, value in zip(episodes, values, strict=True):
+            episode.metrics[name] = value
     return episodes
 
 
 def log_episodes(
-    episodes: list[Episode], shown: list[Episode], tokenizer: data.Tokenizer, run: runtime.TrainingRun
+    episodes: list[Episode],
+    rows: list[dict[str, Any]],
+    shown: Iterable[int],
+    tokenizer: data.Tokenizer,
+    run: runtime.TrainingRun,
 ) -> None:
     if not all(each.turns for each in episodes):
         run.warn_once(_NO_ROOM)
     played = [each for each in episodes if each.turns]
     run.log({"score": [each.score for each in played], "turns": [each.turns for each in played]})
     run.log({"ended": [each.is_done for each in played], "length": [sum(each.tokens.scored) for each in played]})
-    samples = [
-        {
-            "prompt": tokenizer.decode(each.tokens.prompt),
-            "completion": tokenizer.decode(each.tokens.answer),
-            "score": each.score,
-        }
-        for each in shown
-        if each.turns
-    ]
+    for name in dict.fromkeys(name for each in played for name in each.metrics):
+        run.log({name: [each.metrics.get(name, math.nan) for each in played]})
+    samples = []
+    for index in shown:
+        if (episode := episodes[index]).turns:
+            sample: dict[str, Any] = {"prompt": tokenizer.decode(episode.tokens.prompt)}
+            sample |= {"completion": tokenizer.decode(episode.tokens.answer), "score": episode.score}
+            samples.append(episode.metrics | sample | {"columns": rows[index * len(rows) // len(episodes)]})
     run.log_samples(samples, show=1)
 
 
@@ -331,6 +338,7 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     environments = scoring.Environments(config.environment, config.source, tokenizer, workers)
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
+    scoring.check_environment(environments, [train, *evals.values()], workers, calls_it=config.run.dry_run)
     size = config.batch_size // config.group_size
     batches = runtime.Batches(train, size, config.seed, config.epochs, config.max_steps, always_full=True)
     plan = models.Plan(
@@ -363,7 +371,7 @@ def main(config: Config) -> None:
                 for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
                     openings = environments.reset(rows[start : start + config.batch_size])
                     episodes += play(learner, environments, openings, train.max_length, config)
-                log_episodes(episodes, episodes, tokenizer, run)
+                log_episodes(episodes, rows, range(len(episodes)), tokenizer, run)
         run.save_if_best()
 
     if run.step == 0:
@@ -378,7 +386,9 @@ def main(config: Config) -> None:
             # 1 and 2. Sample and score, turn by turn.
             openings = environments.reset(rows, config.group_size)
             episodes = play(learner, environments, openings, train.max_length, config)
-            log_episodes(episodes, episodes[:: config.group_size][: run.flags.num_samples], tokenizer, run)
+            firsts = range(0, len(episodes), config.group_size)[: run.flags.num_samples]
+            shown = [*range(config.group_size), *firsts[1:]] if firsts else []  # a whole group, and one of each other
+            log_episodes(episodes, rows, shown, tokenizer, run)
 
             scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
             if scores.isfinite().any():

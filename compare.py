@@ -1,7 +1,7 @@
 """Did it get better? Compare models on the same prompts, with the same random draws. The first is the baseline.
 
 With a reward, each model gets a score and a win rate against the baseline. On preference pairs it also gets the
-accuracy of its implicit reward, log pi / baseline (Rafailov et al. 2023), or of its score if it is a reward model.
+accuracy of its implicit reward, log pi / reference (Rafailov et al. 2023), or of its score if it is a reward model.
 A run folder says which rows it held out and how they are formatted. Rows that it trained on are left out.
 
     python compare.py --model BASE runs/dpo --reward-model REWARD_MODEL
@@ -17,7 +17,8 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -35,7 +36,8 @@ Figures = dict[str, Any]  # a model's, as report.json holds them
 Table = list[list[str]]
 
 ANSWERS_AT_ONCE = 256  # a process
-FILES = ["report.html", "best.jsonl", "pairs.jsonl"]
+EPISODES_AT_ONCE = 32
+FILES = ["report.html", "scores.jsonl", "best.jsonl", "pairs.jsonl"]
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Config:
     # The models
     model: list[str] = field(default_factory=list)
     """Hub ids, models, adapters, checkpoints or run folders."""
+    ref_model: str | None = None
+    """What the KL and the implicit reward are measured from. By default the first model."""
     chat_template: str | None = None
     """A Jinja file, or a model whose template all should use."""
     trust_remote_code: bool = False
@@ -55,6 +59,8 @@ class Config:
     """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
     temperature: NonNegative = 1.0
     """0 is greedy."""
+    max_turns: Count = 8
+    """Responses in an episode, with --env."""
     best_of: Count = 1
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
     seed: Whole = 0
@@ -70,16 +76,19 @@ class Config:
 
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    environment: scoring.EnvironmentFlags = field(default_factory=scoring.EnvironmentFlags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
         if self.best_of > 1 and not (self.temperature and self.max_new_tokens and self.has_reward):
             raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
+        if self.environment.env and (self.rewards != scoring.Flags() or not self.max_new_tokens):
+            raise console.UserError("--env gives the rewards itself, and needs --max-new-tokens above 0.")
 
     @property
     def has_reward(self) -> bool:
-        return self.rewards != scoring.Flags()
+        return self.rewards != scoring.Flags() or bool(self.environment.env)
 
 
 # The statistics
@@ -139,6 +148,24 @@ def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tens
     return weighted_rate(outcomes[known].double(), weights, prompt_of[known])
 
 
+def mean_with_interval(values: Tensor) -> Rate:
+    """Of (P, N), by Student's t. A prompt's answers go together, and so count as one draw."""
+    from scipy import stats
+
+    means = values.double().nanmean(1)
+    means = means[~means.isnan()]  # (P,)
+    if len(means) < 2:
+        return Rate(means.mean().item(), None)
+    mean = means.mean().item()
+    margin = float(stats.t.ppf(0.975, len(means) - 1)) * means.std().item() / math.sqrt(len(means))
+    return Rate(mean, [mean - margin, mean + margin])
+
+
+def equal_groups(scores: Tensor) -> float:
+    """The share of prompts whose answers (P, N) all score alike. GRPO learns nothing from those."""
+    return ((scores - scores.nanmedian(1, keepdim=True).values).nan_to_num() == 0).all(1).float().mean().item()
+
+
 def best_of(scores: Tensor, n: int) -> float:
     """The expected best of n among each prompt's N scores (P, N), over all ways to pick them. On 0 and 1, pass@n."""
     count = scores.shape[1]
@@ -168,69 +195,134 @@ class Answers:
     score: Tensor
     length: Tensor
     ended: Tensor
-    kl: Tensor  # log pi / baseline
-    each_reward: list[Tensor]
+    kl: Tensor  # log pi / reference
+    each_reward: dict[str, Tensor]  # or an environment's metrics
+    logged: dict[str, float] = field(default_factory=dict)  # by the reward functions
 
 
 def log_ratios(
-    policy: models.Policy, baseline: models.Policy, episodes: list[Tokens], config: Config, workers: parallel.Workers
+    policy: models.Policy, reference: models.Policy, episodes: list[Tokens], config: Config, workers: parallel.Workers
 ) -> Tensor:
-    """log pi / baseline of each whole answer."""
-    if policy is baseline:
+    """log pi / reference of each whole answer."""
+    if policy is reference:
         return torch.zeros(len(episodes))
-    if not models.reads_ids_of(baseline, policy):
+    if not models.reads_ids_of(reference, policy.tokenizer):
         return torch.full((len(episodes),), math.nan)
 
     def of_some(some: list[Tokens]) -> Tensor:
         batch = common.collate(some)
-        return (policy(batch, config.temperature or 1) - baseline(batch, config.temperature or 1)).sum(1)
+        return (policy(batch, config.temperature or 1) - reference(batch, config.temperature or 1)).sum(1)
 
     return workers.map(of_some, episodes)
 
 
+def in_batches(items: list[Any], size: int, config: Config) -> Iterator[list[Any]]:
+    """Each item --best-of times. Every model gets the same draws, so that one ties with itself."""
+    size = max(1, size // config.best_of)
+    for start in console.progress("answering", iterable=range(0, len(items), size), unit="batch"):
+        torch.manual_seed((config.seed + start * 2**20) % 2**64)
+        yield [item for item in items[start : start + size] for _ in range(config.best_of)]
+
+
+def as_answers(records: list[dict[str, Any]], config: Config) -> Answers:
+    """From a record of each answer, in which all but the text are numbers."""
+    texts = [record.pop("text") for record in records]
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = {name: [float(record.get(name, math.nan)) for record in records] for name in names}
+    whole = {name: torch.tensor(column).view(-1, config.best_of) for name, column in columns.items()}
+    by_prompt = [texts[start : start + config.best_of] for start in range(0, len(texts), config.best_of)]
+    return Answers(by_prompt, whole.pop("score"), whole.pop("length"), whole.pop("ended"), whole.pop("kl"), whole)
+
+
 def answer(
     policy: models.Policy,
-    baseline: models.Policy,
+    reference: models.Policy,
     prompts: list[Prompt],
     rewards: scoring.Rewards | None,
     config: Config,
     workers: parallel.Workers,
 ) -> Answers:
     tokenizer = policy.tokenizer
-    if tokenizer.fingerprint() != baseline.tokenizer.fingerprint():
-        prompts = [data.encoded_for(tokenizer, prompt, config.max_new_tokens) for prompt in prompts]
-    texts = []
-    parts = defaultdict(list)
-    size = max(1, ANSWERS_AT_ONCE * workers.count // config.best_of)
-    torch.manual_seed(config.seed)  # the same draws for every model, so that one ties with itself
-    for start in console.progress("answering", iterable=range(0, len(prompts), size), unit="batch"):
-        batch = [prompt for prompt in prompts[start : start + size] for _ in range(config.best_of)]
+    records = []
+    logged = defaultdict(list)
+    for batch in in_batches(prompts, ANSWERS_AT_ONCE * workers.count, config):
         queries = [prompt.ids for prompt in batch]
         episodes = models.sample_episodes(
             policy, workers, queries, config.max_new_tokens, config.temperature, paired=True
         )
         responses = [episode.answer for episode in episodes]
-        texts += [scoring.completion(tokenizer, *each) for each in zip(batch, responses, strict=True)]
-
-        scores = torch.full((len(batch),), math.nan)
+        numbers = {"score": torch.full((len(batch),), math.nan)}
+        numbers["kl"] = log_ratios(policy, reference, episodes, config, workers)
         if rewards:
             rewards.tokenizer = tokenizer
-            scores, logged = rewards(batch, responses)
-            for name in rewards.names:
-                parts[name].append(logged[name])
-        parts["score"].append(scores)
-        parts["length"].append(torch.tensor([len(response) for response in responses]))
-        parts["ended"].append(torch.tensor([response[-1] in tokenizer.stop_ids for response in responses]))
-        parts["kl"].append(log_ratios(policy, baseline, episodes, config, workers))
+            numbers["score"], metrics = rewards(batch, responses)
+            numbers |= {name: metrics.pop(name) for name in rewards.names}
+            for name, values in metrics.items():
+                logged[name] += [values.nanmean().item()] * len(batch)  # so that a small last batch counts for less
 
-    whole = {name: torch.cat(each).float().view(len(prompts), -1) for name, each in parts.items()}
-    each_reward = [whole.pop(name) for name in list(whole) if name.startswith("reward/")]
-    by_prompt = [texts[start : start + config.best_of] for start in range(0, len(texts), config.best_of)]
-    return Answers(by_prompt, each_reward=each_reward, **whole)
+        for row, (prompt, response) in enumerate(zip(batch, responses, strict=True)):
+            record = {"text": scoring.completion(tokenizer, prompt, response), "length": len(response)}
+            record["ended"] = response[-1] in tokenizer.stop_ids
+            records.append(record | {name: values[row] for name, values in numbers.items()})
+
+    answers = as_answers(records, config)
+    answers.logged = {name: torch.tensor(values).nanmean().item() for name, values in logged.items()}
+    return answers
+
+
+def play(
+    policy: models.Policy,
+    reference: models.Policy,
+    environments: scoring.Environments,
+    tasks: data.Dataset,
+    config: Config,
+    workers: parallel.Workers,
+) -> Answers:
+    """As agent.py does. An answer is a whole episode after its opening, and its score is the sum of the rewards."""
+    room = tasks.max_length - config.max_new_tokens
+    records: list[dict[str, Any]] = []
+    for rows in in_batches(list(tasks), EPISODES_AT_ONCE, config):
+        openings = environments.reset(rows[:: config.best_of], config.best_of)
+        if max(map(len, openings)) > room:
+            environments.close()
+            raise console.UserError("An opening leaves no room for --max-new-tokens within --max-length. Change one.")
+        episodes = [Tokens.join(ids, []) for ids in openings]
+        own: list[dict[str, Any]] = [{"score": 0.0} for _ in episodes]
+        running = list(range(len(episodes)))
+        cache = models.KVCache()
+        for number in range(1, config.max_turns + 1):
+            queries = [episodes[index].ids for index in running]
+            turns = models.sample_episodes(
+                policy, workers, queries, config.max_new_tokens, config.temperature, paired=True, cache=cache
+            )
+            responses = {index: turn.answer for index, turn in zip(running, turns, strict=True)}
+            running = []
+            for index, (observation, reward, is_done) in zip(responses, environments.step(responses), strict=True):
+                episode = episodes[index]
+                episode.ids += responses[index]
+                episode.scored += [True] * len(responses[index])
+                own[index] |= {"score": own[index]["score"] + reward, "ended": is_done, "turns": number}
+                if not is_done and number < config.max_turns and episode.size + len(observation) <= room:
+                    episode.ids += observation
+                    episode.scored += [False] * len(observation)
+                    running.append(index)
+            if not running:
+                break
+
+        numbers = environments.close() | {"kl": log_ratios(policy, reference, episodes, config, workers).tolist()}
+        for row, (episode, record) in enumerate(zip(episodes, own, strict=True)):
+            record |= {name: values[row] for name, values in numbers.items()}
+            records.append(record | {"text": policy.tokenizer.decode(episode.answer), "length": sum(episode.scored)})
+    return as_answers(records, config)
 
 
 def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
-    figures = {name: getattr(ours, name).nanmean().item() for name in ("score", "length", "ended", "kl")}
+    figures: Figures = {"length": ours.length.mean().item(), "ended": ours.ended.mean().item()}
+    for name, values in {"score": ours.score, "kl": ours.kl}.items():
+        figures |= mean_with_interval(values).named(name)
+    figures["parts"] = dict(ours.logged)
+    for name, values in ours.each_reward.items():
+        figures["parts"] |= mean_with_interval(values).named(name)
     figures["variety"] = variety([text for texts in ours.texts for text in texts])
     if config.has_reward:
         outcomes = wins(ours.score - first.score)  # (P, N)
@@ -240,6 +332,7 @@ def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
             "win_rate_at_equal_length"
         )
     if config.best_of > 1:
+        figures["equal_groups"] = equal_groups(ours.score)
         scores = ours.score[ours.score.isfinite().all(1)]
         passes = scores >= (1 if config.pass_score is None else config.pass_score)
         sizes = sorted({config.best_of, *(2**power for power in range(config.best_of.bit_length()))})
@@ -293,6 +386,16 @@ def caveat_on_length(figures: Figures) -> str:
     return ""
 
 
+def caveat_on_rewards(figures: Figures, baseline: Figures) -> str:
+    """A sum can rise on one reward alone."""
+    ours = figures["parts"]
+    rewards = [name for name in ours if name.startswith("reward/") and f"{name}_interval" in ours]
+    stalled = [name for name in rewards if (ours[name] or 0) <= (baseline["parts"][name] or 0)]
+    if len(rewards) > 1 and stalled and figures["win_rate_interval"][0] > 0.5:
+        return f" It gains nothing on {' or '.join(stalled)}."
+    return ""
+
+
 def verdict_on_pairs(figures: Figures) -> str:
     name = figures["name"]
     low, high = figures["accuracy_interval"]
@@ -315,7 +418,7 @@ def usable(answers: Answers, config: Config) -> Tensor:
         has_failed = scores < config.pass_score
     else:
         has_failed = (scores == scores[:, :1]).all(1, keepdim=True) & (scores <= 0)  # none is any better
-        for reward in answers.each_reward:
+        for reward in answers.each_reward.values():
             if ((reward == 0) | (reward == 1) | reward.isnan()).all():  # it is a check
                 has_failed |= reward == 0
     return answers.ended.bool() & ~has_failed
@@ -355,7 +458,7 @@ def training_data(prompts: list[Prompt], answers: Answers, config: Config) -> di
 # The report
 
 HEADINGS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
-HEADINGS |= {"length": "length", "ended": "ended", "variety": "variety"}
+HEADINGS |= {"length": "length", "ended": "ended", "variety": "variety", "equal_groups": "all score alike"}
 HEADINGS |= {"accuracy": "accuracy", "longer_wins": "longer wins"}
 FORMATS = {"score": ".3f", "kl": ".2f", "length": ".1f", "variety": ".2f"}  # the others are shares
 MOST_PROMPTS_SHOWN = 300
@@ -421,12 +524,13 @@ def without_nan(value: Any) -> Any:
     return value
 
 
-def cell(figures: Figures, key: str) -> str:
+def cell(figures: Figures, key: str, form: str = "") -> str:
     if figures.get(key) is None:
         return "-"
-    text = format(figures[key], FORMATS.get(key, ".0%"))
+    form = form or FORMATS.get(key, ".0%")
+    text = format(figures[key], form)
     if interval := figures.get(f"{key}_interval"):
-        text += " ({:.0%} to {:.0%})".format(*interval)
+        text += f" ({interval[0]:{form}} to {interval[1]:{form}})"
     return text
 
 
@@ -434,18 +538,25 @@ def tables(results: list[Figures]) -> list[Table]:
     keys = [key for key in HEADINGS if any(figures.get(key) is not None for figures in results)]
     main = [["model", *(HEADINGS[key] for key in keys)]]
     best = [["model", "n", "best of n", "pass@n", "KL at most"]]
+    names = dict.fromkeys(name for figures in results for name in figures.get("parts", {}))
+    part_keys = [name for name in names if name.removesuffix("_interval") not in names.keys() - {name}]
+    parts = [["model", *part_keys]]
+    baseline = next((figures for figures in results if "win_rate" in figures), None)
     for figures in results:
-        main.append([figures["name"], *(cell(figures, key) for key in keys)])
+        is_blank = {key: figures is baseline and key.startswith("win_rate") for key in keys}  # against itself
+        main.append([figures["name"], *("" if is_blank[key] else cell(figures, key) for key in keys)])
+        if figures.get("parts"):
+            parts.append([figures["name"], *(cell(figures["parts"], key, ".3f") for key in part_keys)])
         for each in figures.get("best_of", []):
             best.append([figures["name"], str(each["n"]), *(cell(each, key) for key in ("score", "pass", "kl"))])
-    return [table for table in (main, best) if len(table) > 1]
+    return [table for table in (main, parts, best) if len(table) > 1]
 
 
 def verdicts(results: list[Figures], baseline: Figures) -> list[str]:
     lines = []
     for figures in results:
         if figures is not baseline and figures.get("win_rate") is not None:
-            lines.append(verdict_on_answers(figures, baseline["name"]))
+            lines.append(verdict_on_answers(figures, baseline["name"]) + caveat_on_rewards(figures, baseline))
         ties_with_itself = figures is baseline and figures.get("accuracy") == 0.5
         if figures.get("accuracy") is not None and not ties_with_itself:
             lines.append(verdict_on_pairs(figures))
@@ -466,11 +577,6 @@ def side_by_side(prompts: list[Prompt], judged: list[Judged]) -> list[SideBySide
         ]
         rows.append(SideBySide(text, shown))
     return sorted(rows, key=SideBySide.difference, reverse=True)
-
-
-def aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def escaped(text: str) -> str:
@@ -502,12 +608,13 @@ def has_place(figures: Figures) -> bool:
 
 
 def plot_score_against_kl(axes: "Axes", judged: list[Judged]) -> None:
-    axes.set(title="score against KL", xlabel="nats from the first model")
+    axes.set(title="score against KL", xlabel="nats from the reference")
     placed = {f"C{index}": each.figures for index, each in enumerate(judged) if has_place(each.figures)}
     for colour, figures in placed.items():
         axes.plot(figures["kl"], figures["score"], "o", color=colour, label=legend_label(figures["name"]))
     colour, first = next(iter(placed.items()))
-    if curve := [(each["kl"], each["score"]) for each in first.get("best_of", []) if has_place(each)]:
+    curve = [(each["kl"], each["score"]) for each in first.get("best_of", []) if has_place(each)]
+    if curve and not first["kl"]:  # it is the reference
         axes.plot(*zip(*curve, strict=True), ".:", color=colour, label="its best of n")
 
 
@@ -549,13 +656,13 @@ def html_plots(judged: list[Judged]) -> str:
     return f'<p><img alt="Score against KL, and the training curves" src="{source}"></p>'
 
 
-def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide]) -> str:
+def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide], setting: str) -> str:
     """One file, with no script and nothing to fetch. Every text in it is escaped."""
-    parts = [PAGE_HEAD]
+    parts = [PAGE_HEAD, f"<p>{escaped(setting)}</p>"]
     parts += [f"<p><strong>{escaped(sentence)}</strong></p>" for sentence in sentences]
     parts += map(html_table, tables([each.figures for each in judged]))
     parts.append(
-        "<small>Rates are against the first model, with 95% intervals over prompts. A tie counts half.</small>"
+        "<small>Rates are against the first model. Intervals are 95%, over prompts. A tie counts half.</small>"
     )
     parts.append(html_plots(judged))
     if len(rows) > MOST_PROMPTS_SHOWN:
@@ -566,7 +673,38 @@ def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide]) -> 
     return "\n".join(parts) + "\n</html>\n"
 
 
-def report(judged: list[Judged], prompts: list[Prompt], folder: runtime.ReportFolder, config: Config) -> None:
+def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> str:
+    """What was measured."""
+    text = ", ".join(source.eval_dataset or source.datasets) or "The examples"
+    if source.eval_split:
+        text += f", split {source.eval_split}"
+    if source.eval_fraction:
+        text += f", with {source.eval_fraction:.0%} held out"
+    text += f": {prompts:,} prompts" + f" and {pairs:,} pairs" * bool(pairs) + "."
+    if prompts:
+        text += f" Answers to each: {config.best_of}, of up to {config.max_new_tokens} tokens,"
+        text += f" at temperature {config.temperature:g} and with seed {config.seed}."
+    if config.environment.env:
+        text += f" Up to {config.max_turns} turns in {config.environment.env}."
+    return f"{text} The reference is {config.ref_model or 'the first model'}."
+
+
+def scores_by_prompt(prompts: list[Prompt], answered: list[Judged]) -> str:
+    """scores.jsonl: a line for each prompt, with each model's numbers for each of its answers."""
+    lines = []
+    for row, prompt in enumerate(prompts):
+        own = []
+        for figures, answers, _ in answered:
+            assert answers
+            numbers = answers.each_reward | {"score": answers.score, "kl": answers.kl, "length": answers.length}
+            own.append({"name": figures["name"]} | {name: values[row].tolist() for name, values in numbers.items()})
+        lines.append(json.dumps(without_nan({"prompt": prompt.text, "models": own})) + "\n")
+    return "".join(lines)
+
+
+def report(
+    judged: list[Judged], prompts: list[Prompt], setting: str, folder: runtime.ReportFolder, config: Config
+) -> None:
     results = [each.figures for each in judged]
     answered = [each for each in judged if each.answers]
     sentences = verdicts(results, baseline=(answered or judged)[0].figures)
@@ -575,10 +713,10 @@ def report(judged: list[Judged], prompts: list[Prompt], folder: runtime.ReportFo
         console.say(f"\n{row.prompt[-200:]!r}")
         for name, text, _ in row.answers:
             console.say(f"  {name}: {text[:240]!r}")
-    console.say("\n" + "\n\n".join([*map(aligned, tables(results)), "\n".join(sentences)]))
+    console.say("\n" + "\n\n".join([*map(console.aligned, tables(results)), "\n".join(sentences)]))
 
-    files = {"report.html": page(judged, sentences, rows)}
-    if config.best_of > 1 and answered and answered[-1].answers:
+    files = {"report.html": page(judged, sentences, rows, setting), "scores.jsonl": scores_by_prompt(prompts, answered)}
+    if config.best_of > 1 and answered and answered[-1].answers and not config.environment.env:
         files |= training_data(prompts, answered[-1].answers, config)
     folder.write(
         {"models": results, "verdicts": sentences, "prompts": len(prompts), "flags": console.flags(config)}, files
@@ -596,60 +734,82 @@ def main(config: Config) -> None:
     flags = [models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in paths]
     tokenizers = list(map(models.load_tokenizer, flags))
     policies = [index for index, each in enumerate(flags) if not models.is_scorer(each)]
+    readers = [tokenizers[index] for index in policies]
+    if config.ref_model:
+        ref_flags = replace(flags[0], model=runtime.model_in(config.ref_model))
+        readers.insert(0, models.load_tokenizer(ref_flags))
 
     # 2. Find the rows.
     runs = runtime.past_runs(paths)
     only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
     guarded = [] if config.trained_rows or only_picks_answers else runs
-    source = data.held_out_by(guarded, config.source)
-    has_pairs = data.holds_pairs(source)
+    has_env = bool(config.environment.env)
+    source = data.held_out_by(guarded, config.source, for_agents=has_env)
+    has_pairs = not has_env and data.holds_pairs(source)
     if not has_pairs and (len(policies) < len(paths) or not config.max_new_tokens):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
     prompts: list[Prompt] = []
-    pairs = rewards = None
+    pairs = tasks = rewards = None
     if policies:
         tokenizer = tokenizers[policies[0]]
         # This also lends a chat template to a tokenizer that needs one.
-        formatted = data.formatted_for([tokenizers[index] for index in policies], runs, source)
-        if config.max_new_tokens:
+        formatted = data.formatted_for(readers, runs, source)
+        if has_env:
+            tasks = data.tasks_to_judge(formatted, tokenizer, guarded)
+        elif config.max_new_tokens:
             prompts = data.prompts_to_judge(formatted, tokenizer, guarded, config.max_new_tokens)
         if has_pairs:
             pairs = data.pairs_to_judge(formatted, tokenizer, guarded)
-        if config.has_reward:
+        if config.has_reward and not has_env:
             rewards = scoring.Rewards(config.rewards, flags[0], tokenizer, workers)
 
-    # 3. Judge each model. Only the baseline and the reward model stay in memory beside it.
+    # 3. Judge each model. Only the reference and the reward model stay in memory beside it.
     judged = []
-    baseline = first_answers = first_leads = None
+    pair_count = len(pairs or ())
+    reference = first_answers = ref_leads = None
+    if config.ref_model:
+        reference = workers.prepare(models.load_reference(ref_flags.model, ref_flags, readers[0], workers))
     for index, (name, own, tokenizer) in enumerate(zip(config.model, flags, tokenizers, strict=True)):
         console.say(f"--- {name}")
         figures: Figures = {"name": name}
         answers = None
         if index in policies:
+            first_tokenizer = tokenizers[policies[0]]
+            if tasks:
+                environments = scoring.Environments(config.environment, formatted, tokenizer, workers)
+                scoring.check_environment(environments, [tasks], workers, calls_it=False)
             policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
-            baseline = baseline or policy
-            if prompts:
-                answers = answer(policy, baseline, prompts, rewards, config, workers)
+            reference = reference or policy
+            if tasks:
+                prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]
+                answers = play(policy, reference, environments, tasks, config, workers)
+            elif prompts:
+                own_prompts = prompts
+                if tokenizer.fingerprint() != first_tokenizer.fingerprint():
+                    own_prompts = [data.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
+                answers = answer(policy, reference, own_prompts, rewards, config, workers)
+            if answers:
                 first_answers = first_answers or answers
                 figures |= judge_answers(answers, first_answers, config)
-            if pairs and models.reads_ids_of(policy, baseline):
-                leads = lead(policy, pairs, workers)
-                if first_leads is None:
-                    first_leads = leads
-                figures |= judge_pairs(leads - first_leads, pairs)
+            if pairs and all(models.reads_ids_of(each, first_tokenizer) for each in (policy, reference)):
+                if ref_leads is None:
+                    ref_leads = lead(reference, pairs, workers)
+                leads = ref_leads if policy is reference else lead(policy, pairs, workers)
+                figures |= judge_pairs(leads - ref_leads, pairs)
             del policy
         else:
             scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers, tokenizer))
-            formatted = data.formatted_for([scorer.tokenizer], runs, source)
-            own_pairs = data.pairs_to_judge(formatted, scorer.tokenizer, guarded, for_scorer=True)
+            own_source = data.formatted_for([scorer.tokenizer], runs, source)
+            own_pairs = data.pairs_to_judge(own_source, scorer.tokenizer, guarded, for_scorer=True)
             figures |= judge_pairs(lead(scorer, own_pairs, workers), own_pairs)
+            pair_count = len(own_pairs)
             del scorer
         gc.collect()
         judged.append(Judged(without_nan(figures), answers, runtime.metrics_of(own.model)))
 
     # 4. Report.
     if workers.is_main:
-        report(judged, prompts, folder, config)
+        report(judged, prompts, describe(source, len(prompts), pair_count, config), folder, config)
     workers.accelerator.wait_for_everyone()
 
 

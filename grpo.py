@@ -379,7 +379,9 @@ def main(config: Config) -> None:
     groups = config.batch_size // config.group_size
     batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
     functions = scoring.Functions(config.rewards, workers)
-    scoring.check(functions, [train, *evals.values()], workers, calls_them=config.run.dry_run)
+    scoring.check(
+        functions, [train, *evals.values()], workers, calls_them=config.run.dry_run, group_size=config.group_size
+    )
     plan = models.Plan(
         has_copy=bool(config.kl_coef),
         rewards=config.rewards,

@@ -14,6 +14,7 @@ class Doors:
 
     def reset(self, seed: int) -> list[dict[str, str]]:
         self._random, self._rooms_left = random.Random(int(seed)), _ROOMS
+        self.metrics = {"success": False}
         # One room is played for show, or a small model would never hit on the form of a reply.
         shown = [("system", "Pick a door."), ("user", self._next_room()), ("assistant", self._gold)]
         return [{"role": role, "content": text} for role, text in [*shown, ("user", self._next_room())]]
@@ -22,6 +23,7 @@ class Doors:
         if text.strip(" .\n").lower() != self._gold:
             return "", 0.0, True
         self._rooms_left -= 1
+        self.metrics["success"] = not self._rooms_left
         return self._next_room(), 1.0, not self._rooms_left
 
     def _next_room(self) -> str:

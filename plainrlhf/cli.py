@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from plainrlhf import EXAMPLES, SCRIPTS
 
-NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "compare")
+NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "compare", "ablate")
 _USAGE = f"""usage: plainrlhf {{{",".join(NAMES)}}} [--help] [FLAGS]
        plainrlhf copy SCRIPT FILE.py     write a copy of a script to edit, and common.py beside it
        plainrlhf copy examples           write the example rewards, environments, configs and data to examples/

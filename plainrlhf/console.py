@@ -75,6 +75,11 @@ def progress(description: str, **options: Any) -> tqdm:
     return tqdm(desc=description, disable=not is_main(), delay=1, dynamic_ncols=True, **options)
 
 
+def aligned(table: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):
         return bool(re.search("out of memory|can't allocate memory", str(error)))

@@ -18,6 +18,7 @@ from plainrlhf.data._judging import (
     holds_pairs,
     pairs_to_judge,
     prompts_to_judge,
+    tasks_to_judge,
 )
 from plainrlhf.data._labelled import count_labels
 from plainrlhf.data._load import load_labelled, load_pairs, load_prompts, load_tasks, load_texts
@@ -50,4 +51,5 @@ __all__ = [
     "load_tokenizer",
     "pairs_to_judge",
     "prompts_to_judge",
+    "tasks_to_judge",
 ]

@@ -114,6 +114,16 @@ class Dataset:
         rows = itertools.islice(self.epoch(0, 0), count)
         return rows if self.streaming else map(self.__getitem__, rows)
 
+    def first_rows(self, count: int) -> list[tuple[str, Any]]:
+        """Examples of the first data set, each after where it stands in that."""
+        part = self.parts[0]
+        entries = (
+            part._entries(part._reports) if part.streaming else part._cached.table.take(part._rows[:count]).to_pylist()
+        )
+        return [
+            (f"{part.name}, row {each['row']}", part._reader.example(each)) for each in itertools.islice(entries, count)
+        ]
+
     @property
     def parts(self) -> list[Dataset]:
         """One for each name that the user gave."""

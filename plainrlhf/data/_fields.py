@@ -52,7 +52,7 @@ class Fields:
             self._row.unused += [f"input.{key}" for key in first if key not in ("messages", "tools")]
             self._row.template_kwargs |= self._tools(first.get("tools"))
             values[0] = first["messages"]
-        if self._mends and "'arguments': {" in repr(values):
+        if self._mends and "'arguments': {" in repr(values):  # arguments that are JSON text keep their nulls
             tools = self._row.template_kwargs | self._tools(self.peek("tools"))
             values = _exports.with_own_arguments(values, tools.get("tools", []))
         if _exports.as_turns(first) and _exports.as_turns(values[-1]):

@@ -17,6 +17,7 @@ from plainrlhf.data._mixture import joined
 from plainrlhf.data._reader import Reader
 from plainrlhf.data._row import Row
 from plainrlhf.data._sources import Source
+from plainrlhf.data._tasks import TaskReader
 from plainrlhf.data._tokens import Tokenizer
 from plainrlhf.records import Prompt
 
@@ -56,13 +57,13 @@ def _is_same_data(one: Path, other: Path) -> bool:
     return one.name == other.name
 
 
-def held_out_by(runs: Sequence[PastRun], flags: Flags) -> Flags:
+def held_out_by(runs: Sequence[PastRun], flags: Flags, for_agents: bool = False) -> Flags:
     """If the flags hold out no rows, and name no other data than a run's, the flags for the rows which it held out."""
     if flags.holds_out:
         return flags
     for run in reversed(runs):
         is_its_data = all(map(run.trained_on, flags.datasets)) and flags.split in (None, run.flags.split or "train")
-        has_prompts = flags.datasets or not run.is_agent  # an environment's rows need not
+        has_prompts = flags.datasets or for_agents or not run.is_agent  # an environment's rows need not
         if run.flags.holds_out and is_its_data and has_prompts:
             console.say(f"taking the rows that {run.name} held out")
             return _with_held_out(flags, run.flags)
@@ -124,6 +125,11 @@ def prompts_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun]
     return list({tuple(prompt.ids): prompt for prompt in dataset}.values())
 
 
+def tasks_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun]) -> Dataset:
+    """Likewise, as rows for an environment."""
+    return _unseen(_held_out(TaskReader(flags, tokenizer, "prompts"), example="seeds"), runs)
+
+
 def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Prompt:
     """As another model would get it, with its own template and vocabulary."""
     is_started = isinstance(prompt.text, list) and prompt.text[-1]["role"] == "assistant"
@@ -133,13 +139,13 @@ def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Pr
     return dataclasses.replace(prompt, ids=ids)
 
 
-def _held_out(reader: Reader) -> list[Dataset]:
+def _held_out(reader: Reader, example: str = "prompts") -> list[Dataset]:
     """The rows that the flags hold out or, if they hold out none, all."""
     flags = reader.flags
     if flags.streaming or flags.dataset_weights:
         raise UserError("--streaming and --dataset-weights are for training.")
     if flags.dataset or not flags.eval_dataset:
-        train, evals = _load.load(reader, example="prompts")
+        train, evals = _load.load(reader, example)
         return [part for dataset in evals.values() or [train] for part in dataset.parts]
     reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
     parts = [Dataset(name, reader, training=False) for name in flags.eval_dataset]

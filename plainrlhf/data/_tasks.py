@@ -23,6 +23,7 @@ class TaskReader(Reader):
         for name, value in row.items():
             _values.check_text(value, name)
         report.layout = ", ".join(row)
+        report.columns |= dict.fromkeys(row)
         report.is_chat = True
         report.lengths = {str(self.max_length): 1}
         report.keep(1, set(), number)

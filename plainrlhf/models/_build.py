@@ -70,9 +70,8 @@ def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
     return differing <= larger.get_added_vocab().items()
 
 
-def reads_ids_of(model: Policy, other: Policy) -> bool:
-    fits = other.vocabulary_size <= model.vocabulary_size
-    return fits and _has_same_vocabulary(model.tokenizer, other.tokenizer)
+def reads_ids_of(model: Policy, tokenizer: Tokenizer) -> bool:
+    return tokenizer.size <= model.vocabulary_size and _has_same_vocabulary(model.tokenizer, tokenizer)
 
 
 def is_scorer(flags: Flags) -> bool:

@@ -34,7 +34,7 @@ class Flags:
     keep_best: str | None = None
     """Keep the model with the best value of this evaluation metric in best/, as in: loss, accuracy, score."""
     num_samples: Whole = 3
-    """Answers to log, each to another prompt: at each evaluation, or in the RL scripts at each step."""
+    """Prompts whose answers are logged: at each evaluation, or in RL at each step, the first with its whole group."""
     sample_tokens: Count = 48
     """The longest such answer in sft and dpo."""
 

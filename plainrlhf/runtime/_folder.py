@@ -23,19 +23,19 @@ _WRITTEN += [TRAINED_PROMPTS]
 _KEEP_CHECKPOINTS = 2
 
 
-def made(output_dir: str | None, name: str, workers: Workers) -> Path:
+def made(output_dir: str | None, name: str, workers: Workers | None) -> Path:
     """--output-dir, or runs/NAME-TIMESTAMP by the main process's clock."""
     path = Path(output_dir or "runs").expanduser()
     try:
         str(path.resolve()).encode()
         path.mkdir(parents=True, exist_ok=True)
-        if not output_dir:
-            path = workers.gather(_new_folder(path, name) if workers.is_main else path)[0]
+        if not output_dir and (not workers or workers.is_main):
+            path = _new_folder(path, name)
     except UnicodeError:
         raise UserError(f"--output-dir {path}: models cannot be saved under a path that is not UTF-8.") from None
     except OSError as error:
         raise UserError(f"--output-dir {path}: cannot make that folder ({error.strerror}).") from None
-    return path
+    return workers.gather(path)[0] if workers and not output_dir else path
 
 
 def _new_folder(parent: Path, name: str) -> Path:

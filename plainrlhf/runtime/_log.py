@@ -52,10 +52,10 @@ class Log:
     def add_samples(self, step: int, samples: list[Json], show: int) -> None:
         source = {"step": step, "set": self._prefix.rstrip("/") or "train"}
         for index, sample in enumerate(samples):
-            sample = {key: None if value != value else value for key, value in sample.items()}  # JSON has no NaN
+            sample = json.loads(json.dumps(sample, default=str), parse_constant=lambda name: None)  # JSON has no NaN
             self._samples.append(source | sample)
             if index < show:
-                parts = (f"{key}: {_brief(key, value)}" for key, value in sample.items())
+                parts = (f"{key}: {_brief(key, value)}" for key, value in sample.items() if key != "columns")
                 console.say(f"  step {step} | " + " | ".join(parts))
 
     def pending(self) -> Line:

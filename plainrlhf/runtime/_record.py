@@ -14,6 +14,8 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from plainrlhf import console, data
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _saving
@@ -129,6 +131,7 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
         "eval_data": [each.fingerprint for each in evals.values()],
+        "eval_prompts": [hashlib.sha256(np.unique(each.questions).tobytes()).hexdigest() for each in evals.values()],
         "template_date": day and day.isoformat(),
         "total_steps": batches.total_steps,
         "versions": {name: _version(name) for name in _LIBRARIES},

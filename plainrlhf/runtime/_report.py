@@ -1,5 +1,6 @@
 """The folder of a script that trains nothing: report.json, and the files that it lists."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from plainrlhf import console
@@ -15,7 +16,7 @@ class ReportFolder:
     """Refuses at once if one of the `files` to come is another's, or is among the `inputs`."""
 
     def __init__(
-        self, output_dir: str | None, name: str, files: list[str], inputs: list[str], workers: Workers
+        self, output_dir: str | None, name: str, files: list[str], inputs: list[str], workers: Workers | None = None
     ) -> None:
         self.path = _folder.made(output_dir, name, workers)
         self._earlier = _saving.json_if_ours(self.path / _LISTING) or {"files": []}
@@ -25,13 +26,13 @@ class ReportFolder:
             if path.exists() and (file not in self._earlier["files"] or path.resolve() in read):
                 raise UserError(f"A report would overwrite {path}. Choose another --output-dir.")
 
-    def write(self, facts: Json, texts: dict[str, str]) -> None:
+    def write(self, facts: Json, texts: Mapping[str, str | bytes]) -> None:
         """All is written aside first, so that a failure leaves the earlier report whole."""
         ours = self._earlier["files"]
         written = _written.listed_in(self.path / _LISTING, self._earlier, {*ours} - {_LISTING})
         with _saving.staging(self.path, "Free some space, and repeat the command.") as stage:
             for name, text in texts.items():
-                (stage / name).write_text(text, "utf-8", "backslashreplace")
+                (stage / name).write_bytes(text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text)
             listing = {
                 "files": sorted({_LISTING, *texts, *ours}),
                 "written": written | _written.checksums(stage, texts),

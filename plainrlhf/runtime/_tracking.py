@@ -42,8 +42,8 @@ class Tracker:
         import wandb
 
         with self._until_it_fails():
-            if samples:
-                columns = list(dict.fromkeys(key for sample in samples for key in sample))
+            if samples:  # without the rows' other columns, which may be private
+                columns = list(dict.fromkeys(key for sample in samples for key in sample if key != "columns"))
                 rows = [list(map(sample.get, columns)) for sample in samples]
                 metrics = metrics | {"samples": wandb.Table(columns, rows, allow_mixed_types=True)}
             self._run.log(metrics)

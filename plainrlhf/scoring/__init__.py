@@ -12,7 +12,7 @@ from plainrlhf.scoring._checks import Ids, as_episodes, as_scores
 from plainrlhf.scoring._environments import EnvironmentFlags, Environments
 from plainrlhf.scoring._functions import Flags, Functions
 from plainrlhf.scoring._rewards import Rewards, completion
-from plainrlhf.scoring._trial import check
+from plainrlhf.scoring._trial import check, check_environment
 
 __all__ = [
     "EnvironmentFlags",
@@ -24,5 +24,6 @@ __all__ = [
     "as_episodes",
     "as_scores",
     "check",
+    "check_environment",
     "completion",
 ]

@@ -6,10 +6,13 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
+import math
+import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 
 from plainrlhf import EXAMPLES, _seeding, console, data
@@ -17,7 +20,8 @@ from plainrlhf.console import Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
 from plainrlhf.scoring._checks import as_score, brief
-from plainrlhf.scoring._guard import Guard, blaming, wanted_by
+from plainrlhf.scoring._guard import Guard, blaming, required_by, wanted_by
+from plainrlhf.scoring._rewards import OUR_METRICS
 from plainrlhf.scoring._watch import Watch
 
 _EXAMPLE = f"{EXAMPLES / 'doors.py'}:Doors"
@@ -52,9 +56,10 @@ class Environments:
         self._workers = workers
         self._guard = Guard()
         self._class: Any
-        self._label, self._class = self._guard.load("--env", [flags.env or _EXAMPLE], workers).popitem()
+        self.label, self._class = self._guard.load("--env", [flags.env or _EXAMPLE], workers).popitem()
         if not all(callable(getattr(self._class, name, None)) for name in ("reset", "step")):
-            raise UserError(f"{self._label} must be a class with the methods reset(**row) and step(text).")
+            raise UserError(f"{self.label} must be a class with the methods reset(**row) and step(text).")
+        self.needs = required_by(self._class.reset) - {"self"}  # the columns
         self._turns = data.Turns(tokenizer, source)
         self._reads_calls = "tool_calls" in inspect.signature(self._class.step).parameters
         if self._reads_calls:
@@ -72,18 +77,30 @@ class Environments:
         """For responses by their episode's number."""
         return self._on_main(lambda: self._step(responses))
 
-    def close(self) -> None:
-        """End all episodes."""
-        self._on_main(self._close)
+    def close(self) -> dict[str, list[float]]:
+        """End all episodes. Gives what each has in its `metrics`, by name, and NaN where one has no such number."""
+
+        def close() -> dict[str, list[float]]:
+            instances = self._instances
+            self._close()
+            return _metrics_of(instances)
+
+        return self._on_main(close)
 
     def opening(self, row: Columns) -> Prompt:
-        """For a preview, which this process makes alone. It also takes a turn, to see that `step` works."""
+        """For a preview, which this process makes alone."""
         with self._guarded():
             (ids,) = self._reset([(row, 0)])
-            tokenizer = self._turns.tokenizer
-            self._step({0: tokenizer.encode_rendered("Yes.") + tokenizer.stop_ids[:1]})
             self._close()
         return Prompt(ids, "")
+
+    def first_rewards(self, row: Columns, responses: list[list[int]]) -> torch.Tensor:
+        """Likewise alone: what each earns as an episode's first, as (1, responses)."""
+        with self._guarded():
+            self._reset([(row, 0)] * len(responses))
+            outcomes = self._step(dict(enumerate(responses)))
+            self._close()
+        return torch.tensor([[outcome.reward for outcome in outcomes]])
 
     def _reset(self, tasks: list[tuple[Columns, int]]) -> list[list[int]]:
         def start(row: Columns) -> object:
@@ -145,7 +162,7 @@ class Environments:
         return [next(done) if inspect.isawaitable(each) else each for each in results]
 
     def _results(self, futures: list[concurrent.futures.Future[object]]) -> list[object]:
-        with blaming(self._label, self._watch):
+        with blaming(self.label, self._watch):
             for future in concurrent.futures.as_completed(futures):  # a failure must not wait for one that hangs
                 future.result()
         return [future.result() for future in futures]
@@ -160,7 +177,7 @@ class Environments:
             if isinstance(error, StepError):
                 raise
             cause = error if isinstance(error, UserError) else f"cannot use what it gave ({console.first_line(error)})."
-            raise StepError(f"{self._label}: {cause}") from None
+            raise StepError(f"{self.label}: {cause}") from None
 
     def _on_main(self, action: Callable[[], _Result]) -> _Result:
         outcome: _Result | StepError | None = None
@@ -174,6 +191,17 @@ class Environments:
         if isinstance(outcome, StepError):
             raise outcome
         return cast(_Result, outcome)
+
+
+def _metrics_of(instances: list[Any]) -> dict[str, list[float]]:
+    logged: list[Any] = [getattr(instance, "metrics", None) for instance in instances]
+    logged = [each if isinstance(each, dict) else {} for each in logged]
+    metrics = {}
+    for name in dict.fromkeys(name for each in logged for name in each):
+        if all(isinstance(each.get(name, 0), numbers.Real | np.bool_) for each in logged):
+            key = f"env/{name}" if name in (*OUR_METRICS, "turns") else str(name)
+            metrics[key] = [float(each.get(name, math.nan)) for each in logged]
+    return metrics
 
 
 def _tools(instance: object) -> list[Columns] | None:

@@ -15,7 +15,7 @@ from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Columns, Prompt, Tokens
 from plainrlhf.scoring._functions import Flags, Functions
 
-_OUR_METRICS = {"step", "seconds", "score", "ended", "length", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
+OUR_METRICS = {"step", "seconds", "score", "ended", "length", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Reply:
     failure: StepError | None = None
 
     def log_metric(self, name: str, value: float) -> None:
-        if name in _OUR_METRICS:
+        if name in OUR_METRICS:
             name = f"reward/{name}"
         self.metrics.setdefault(name, []).append(float(value))
 
@@ -79,9 +79,12 @@ class Rewards:
             if each.failure:
                 raise each.failure
         reply = replies[asker]
-        self._extras = list(zip(responses, reply.extras, strict=True))
 
         table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
+        self._extras = [
+            (response, extra | dict(zip(self.names, own, strict=True)))
+            for response, extra, own in zip(responses, reply.extras, table.tolist(), strict=True)
+        ]
         total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1), math.nan)
         logged = {name: torch.tensor(values) for name, values in reply.metrics.items()}
         return total, dict(zip(self.names, table.T, strict=True)) | logged
@@ -89,11 +92,12 @@ class Rewards:
     def samples(
         self, prompts: Sequence[Prompt], responses: list[list[int]], scores: Tensor, count: int | None = None
     ) -> list[Columns]:
-        """Episodes as a reader sees them, for the log: all, or one each for the first `count` distinct prompts."""
+        """Episodes for the log: all, or those of `count` prompts: the first one's whole group, and one each after."""
         rows = list(range(len(prompts)))
         if count is not None:
             first_rows = {tuple(prompts[row].ids): row for row in reversed(rows)}
-            rows = sorted(first_rows.values())[:count]
+            group = [row for row in rows if count and prompts[row].ids == prompts[0].ids]
+            rows = sorted({*group, *sorted(first_rows.values())[:count]})
         extras = {id(response): extra for response, extra in self._extras}
         samples = []
         for row in rows:
@@ -103,7 +107,7 @@ class Rewards:
                 "completion": completion(self.tokenizer, prompts[row], responses[row]),
                 "score": scores[row].item(),
             }
-            samples.append(extras.get(id(responses[row]), {}) | sample)
+            samples.append(extras.get(id(responses[row]), {}) | sample | {"columns": prompts[row].columns})
         return samples
 
     @torch.no_grad()

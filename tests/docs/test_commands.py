@@ -42,6 +42,8 @@ _FILES = {
 _SHORTER = {
     "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
     "gpu.py": "--scripts sft --sizes tiny",
+    "reasoning.py": "--train-size 8 --test-size 2",
+    "ablate.py": "--max-steps 1",
     "fits.py": "--sizes 0.5B",
     "data_size.py": "--sizes 8",
     "counts.py": "--sampled-tokens 4",
@@ -133,6 +135,7 @@ def finished(monkeypatch):
     def parse_short(*arguments):
         config = parse(*arguments)
         short = {"max_steps": 1, "max_new_tokens": 3, "batch_size": 2 * getattr(config, "group_size", 2), "best_of": 2}
+        short["seeds"] = 1
         vars(config).update(
             {name: min(n, getattr(config, name) or n) for name, n in short.items() if vars(config).get(name, 0) != 0}
         )

@@ -67,7 +67,7 @@ def test_the_readme_shows_dpos_loop_as_it_is():
 
 
 def test_every_call_that_a_script_makes_is_explained():
-    sources = "".join((kit.ROOT / f"{name}.py").read_text() for name in SCRIPTS if name != "compare")
+    sources = "".join((kit.ROOT / f"{name}.py").read_text() for name in SCRIPTS if name not in ("compare", "ablate"))
     calls = re.findall(
         r"\b(?:run|workers|split|common|console|data|models|parallel|runtime|scoring)\.\w+(?=\()", sources
     )

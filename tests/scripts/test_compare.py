@@ -90,7 +90,7 @@ def verdicts(prompts, answers, merit=0.0, pay_for_length=0.0, longer_by=0.0, ali
     """On 500 simulated comparisons. The answers to a prompt go together, and the share `alike` are the same."""
     torch.manual_seed(0)
     config, found = compare.Config(rewards=scoring.Flags(reward_fn=[VOWELS])), []
-    first = compare.Answers([], *torch.zeros(4, prompts, answers), each_reward=[])
+    first = compare.Answers([], *torch.zeros(4, prompts, answers), each_reward={})
     for _ in range(500):
         differs = torch.rand(prompts, answers) >= alike
         length = (4 * torch.randn(prompts, answers) + longer_by).round() * differs
@@ -168,7 +168,7 @@ def test_the_data_written_has_no_answer_that_failed_or_was_cut_off(pass_score, e
     check = torch.tensor([float("right" in text) for text in texts]).view(5, 2)
     ended = torch.tensor(["cut" not in text for text in texts]).view(5, 2)
     by_prompt = list(map(list, zip(texts[::2], texts[1::2], strict=True)))
-    answers = compare.Answers(by_prompt, check, length=check, ended=ended, kl=check, each_reward=[check])
+    answers = compare.Answers(by_prompt, check, length=check, ended=ended, kl=check, each_reward={"check": check})
     files = compare.training_data([common.Prompt([1], "?")] * 5, answers, compare.Config(pass_score=pass_score))
     assert [json.loads(line)["completion"] for line in files["best.jsonl"].splitlines()] == expected
     assert [json.loads(line)["chosen"] for line in files["pairs.jsonl"].splitlines()] == ["right"]
@@ -262,3 +262,63 @@ def test_each_tokenizer_is_loaded_once(monkeypatch):
     words = ["--model", *names, "--dataset", kit.write_rows(kit.PAIRS[:2]), "--max-new-tokens", "0"]
     compare.main(console.parse(compare.Config, words))
     assert loaded == names
+
+
+def test_a_mean_has_students_interval_over_prompts():
+    mean, interval = compare.mean_with_interval(torch.tensor([[0.0, 2], [2, 2], [math.nan, 3], [math.nan, math.nan]]))
+    assert (mean, interval) == (2, pytest.approx([2 - 4.303 / 3**0.5, 2 + 4.303 / 3**0.5], abs=1e-3))
+    assert compare.equal_groups(torch.tensor([[0.35, 0.35], [0, 1], [math.nan, 1], [2, 1]])) == 0.5
+
+
+def test_a_win_on_one_reward_alone_shows_as_that(capsys):
+    Path("r.py").write_text(
+        "def right(completions, log_metric):\n    log_metric('asked', 3)\n    return [0] * len(completions)\n"
+        "def taught(completions): return [text.count('~') for text in completions]"
+    )
+    kit.train("sft", dataset=[{"text": "~" * 30}] * 4, learning_rate=0.02, max_steps=10)
+    rows = [{"prompt": f"{row}~"} for row in range(12)]
+    _, ours = results(model=[kit.tiny(), "run"], dataset=rows, reward_fn=["r.py:right", "r.py:taught"], best_of=2)
+    assert (ours["parts"]["reward/right"], ours["parts"]["asked"], ours["parts"]["reward/taught"]) == (
+        0,
+        3,
+        ours["score"],
+    )
+    said = capsys.readouterr().out
+    assert "It gains nothing on reward/right." in said and "reward/taught" in said and "50% (" not in said
+
+    by_prompt = [line["models"][1] for line in kit.read_rows("report/scores.jsonl")]
+    for name in ("score", "kl"):
+        mean, interval = compare.mean_with_interval(torch.tensor([each[name] for each in by_prompt]))
+        assert [mean, *interval] == pytest.approx([ours[name], *ours[f"{name}_interval"]]) and len(by_prompt) == 12
+    page = Path("report/report.html").read_text()
+    assert "rows.jsonl: 12 prompts. Answers to each: 2, of up to 6 tokens, at temperature 1" in page
+
+
+def test_the_reference_need_not_be_the_model_to_beat():
+    names = [kit.tiny(), kit.tiny("qwen2"), kit.tiny("gpt2")]
+    flags = {"dataset": kit.PAIRS[:6], "reward_fn": VOWELS}
+    from_the_first = results(model=names, **flags)[1:]
+    against_the_second = results(model=names[1:], **flags)
+    for found, measured, beaten in zip(
+        results(model=names[1:], ref_model=names[0], **flags), from_the_first, against_the_second, strict=True
+    ):
+        assert (found["kl"], found["accuracy"], found["win_rate"]) == (
+            measured["kl"],
+            measured["accuracy"],
+            beaten["win_rate"],
+        )
+
+
+def test_agents_are_judged_on_the_tasks_that_they_held_out():
+    Path("e.py").write_text(
+        "class E:\n def reset(self, level):\n  self.left = level % 3\n"
+        "  self.metrics = {'success': level >= 0}\n  return 'Q'\n"
+        " def step(self, text):\n  self.left -= 1\n  return 'On', 1 + len(text) / 1000, self.left < 0"
+    )
+    held_out = kit.write_rows([{"level": level} for level in (0, 1, 2, -1)], "held.jsonl")
+    kit.train("agent", env="e.py:E", dataset=[{"level": 7}, {"level": 8}], eval_dataset=held_out, learning_rate=0.01)
+    first, same, trained = results(model=[kit.tiny(), kit.tiny(), "run"], env="e.py:E", dataset=None, max_turns=2)
+    assert (first["parts"]["success"], first["parts"]["turns"], first["ended"]) == (0.75, 1.75, 0.5)
+    assert (
+        1.75 < first["score"] == same["score"] < 1.85 and (same["win_rate"], same["kl"]) == (0.5, 0) and trained["kl"]
+    )

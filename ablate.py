@@ -1,0 +1,396 @@
+"""Is my idea better? Run each arm on the same seeds, and compare it with the first, seed by seed.
+
+An arm is a script, or a copy of one, with flags of its own. Flags after -- go to all arms. Each interval is that of a
+paired t-test, widened so that with no true difference all of them hold 0 in 95% of studies (Bonferroni).
+
+    python ablate.py --arms dpo.py "mine.py --anchor 5" --seeds 5 --metric accuracy -- --dataset pairs.jsonl
+
+Shapes: S seeds.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import io
+import json
+import os
+import queue
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+import plainrlhf
+from plainrlhf import console, runtime
+from plainrlhf.console import Count, UserError
+
+FALSE_CLAIMS = 0.05  # the share of studies with no true difference in which any arm gets a verdict
+POWER = 0.8  # the chance of a verdict that "more seeds" aims at
+MOST_SEEDS = 1000
+
+# What a metric depends on. A metric that is in neither pattern depends on all the code that evaluates.
+OF_SAMPLES = re.compile(r"score|length|ended|turns|kl|reward/.*")
+WHATEVER_THE_LOSS = re.compile(r"accuracy|chosen_nll|chosen_drift|(chosen|rejected)_logprob")
+MEASURING_FLAGS = ["ref_model", "teacher", "env", "temperature", "max_new_tokens", "max_turns"]
+MEASURING_FLAGS += ["top_p", "reward_model", "reward_label", "reward_probability"]
+SCORE_FLAGS = ["reward_fn", "reward_weights", "missing_eos_penalty"]
+
+
+@dataclass
+class Config:
+    """The study."""
+
+    arms: list[str] = field(default_factory=list)
+    """Each a script and its own flags, in quotes. The first is the baseline."""
+    seeds: Count = 5
+    """Each arm runs with the seeds 0, 1, ... More can be added later."""
+    metric: str = ""
+    """Of the last evaluation, as in: accuracy, score, eval/loss."""
+    better: Literal["higher", "lower"] | None = None
+    """By default lower for a loss, a perplexity, a KL or a drift, and higher for the rest."""
+    output_dir: str | None = None
+    """Gets the runs, report.json and curves.png. The same command goes on there after a stop."""
+
+    def __post_init__(self) -> None:
+        console.check_ranges(self)
+        if self.better is None:
+            self.better = "lower" if re.search(r"loss|nll|perplexity|drift|(\b|_)kl\b", self.metric) else "higher"
+
+
+# The statistics
+
+
+class Difference(NamedTuple):
+    mean: float
+    interval: list[float] | None
+    is_clear: bool
+    more_seeds: int | None = None  # that would probably make it clear, if it is as large as it seems
+
+
+def paired_difference(values: np.ndarray, baseline: np.ndarray, comparisons: int) -> Difference:
+    """Both are (S,). A seed decides the data's order and the draws in both, and that noise cancels."""
+    from scipy import stats
+
+    differences = values - baseline
+    mean = float(differences.mean())
+    seeds = len(differences)
+    level = FALSE_CLAIMS / comparisons
+    if seeds < 2:
+        return Difference(mean, None, False)
+    if np.ptp(differences) <= 1e-9 * abs(mean):  # a t-test would be sure at once, so only the signs count
+        needed = int(np.ceil(np.log2(2 / level)))
+        return Difference(mean, [mean, mean], bool(mean) and seeds >= needed, needed - seeds if mean else None)
+
+    low, high = map(float, stats.ttest_rel(values, baseline).confidence_interval(1 - level))
+    if low > 0 or high < 0:
+        return Difference(mean, [low, high], True)
+    counts = np.arange(seeds + 1, MOST_SEEDS)
+    standard_errors = stats.t.ppf(1 - level / 2, counts - 1) + stats.t.ppf(POWER, counts - 1)
+    enough = counts[standard_errors * differences.std(ddof=1) / np.sqrt(counts) <= abs(mean)]
+    return Difference(mean, [low, high], False, int(enough[0]) - seeds if len(enough) else None)
+
+
+def verdict(difference: Difference, better: str | None) -> str:
+    if difference.is_clear:
+        return "better" if (difference.mean > 0) == (better == "higher") else "worse"
+    if difference.interval is None:
+        return "cannot tell from one seed"
+    if difference.more_seeds is None:
+        return "cannot tell: any difference is too small for more seeds to show"
+    return f"cannot tell: about {difference.more_seeds} more seeds would"
+
+
+# The runs
+
+
+class Arm(NamedTuple):
+    name: str
+    script: Path
+    flags: list[str]
+    folder: Path  # named after all that decides its results, so that an edit gets a new one
+
+    def run_folder(self, seed: int) -> Path:
+        return self.folder / f"seed-{seed}"
+
+    def record(self, seed: int) -> dict[str, Any]:
+        """Its run.json, once the run has finished."""
+        with contextlib.suppress(OSError, ValueError):
+            record = json.loads((self.run_folder(seed) / "run.json").read_text("utf-8"))
+            if record["finished"]:
+                return record
+        return {}
+
+    def log(self, seed: int) -> Path:
+        return self.folder / f"seed-{seed}.log"
+
+
+def make_arm(name: str, shared: list[str], output_dir: Path) -> Arm:
+    try:
+        file, *own = shlex.split(name)
+    except ValueError:
+        raise UserError(f"--arms {name!r}: write a script and its flags, with every quote closed.") from None
+    script = Path(file).expanduser()
+    if not script.is_file():
+        script = plainrlhf.SCRIPTS / file
+    if not script.is_file():
+        raise UserError(f"--arms: there is no script {file}. Put each arm, with its flags, in one pair of quotes.")
+    flags = [*shared, *own]
+    if taken := [flag for flag in flags if re.fullmatch(r"--(seed|output[-_]dir|dry[-_]run)(=.*)?", flag)]:
+        raise UserError(f"{taken[0]} cannot go to an arm: each run gets its own seed and folder, and has to train.")
+    return Arm(name, script, flags, output_dir / folder_name(script, flags))
+
+
+def folder_name(script: Path, flags: list[str]) -> str:
+    paths = sorted(Path(plainrlhf.__file__).parent.rglob("*.py"))
+    for word in (str(script), *flags):
+        paths += files_behind(word)
+    digest = hashlib.sha256(json.dumps(flags).encode())
+    for path in dict.fromkeys(paths):
+        with path.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return f"{script.stem}-{digest.hexdigest()[:10]}"
+
+
+def files_behind(word: str, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """What a word of a command names: a file or a folder, a module with its neighbours, a config with its files."""
+    name = os.path.expanduser(re.sub(r"^--[\w-]+=|(?<=\.py):\w+$", "", word))
+    if not os.path.exists(name) or (path := Path(name).resolve()) in seen:
+        return
+    if path.is_dir():
+        yield from sorted(each for each in path.rglob("[!.]*") if each.is_file())
+        return
+    yield path
+    named: list[str] = []
+    with contextlib.suppress(ValueError, SyntaxError):  # the run itself will say what is wrong
+        if path.suffix == ".py":
+            modules = [each.replace(".", "/") for each in imported_by(ast.parse(path.read_bytes()))]
+            named = [f"{path.parent / module}{end}" for module in modules for end in (".py", "/__init__.py")]
+        if path.suffix == ".toml":
+            values = tomllib.loads(path.read_text("utf-8-sig")).values()
+            named = [str(item) for value in values for item in (value if isinstance(value, list) else [value])]
+    for each in named:
+        yield from files_behind(each, seen | {path})
+
+
+def imported_by(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module:
+            yield from (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+
+
+def devices() -> list[dict[str, str]]:
+    """An environment for each run that can go on at a time."""
+    count = torch.cuda.device_count()
+    if count < 2:
+        return [{}]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return [{"CUDA_VISIBLE_DEVICES": card} for card in visible.split(",")[:count]]
+
+
+def run_all(arms: list[Arm], config: Config) -> None:
+    """Those that have not finished. On Ctrl-C or SIGTERM, the running ones save their step."""
+    free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
+    for device in (available := devices()):
+        free.put(device)
+    started: list[subprocess.Popen[bytes]] = []
+
+    def run(arm: Arm, seed: int) -> None:
+        if folder_name(arm.script, arm.flags) != arm.folder.name:
+            raise UserError(f"{arm.name}, or a file that it reads, has changed during the study. Repeat the command.")
+        device = free.get()
+        console.say(f"{arm.name}, seed {seed}: running, with its log in {arm.log(seed)}")
+        arm.folder.mkdir(exist_ok=True)
+        command = [sys.executable, str(arm.script), *arm.flags, "--seed", str(seed)]
+        command += ["--output-dir", str(arm.run_folder(seed)), "--resume"]
+        with arm.log(seed).open("wb") as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | device)
+            started.append(process)
+            process.wait()
+        free.put(device)
+
+    distinct = {arm.folder: arm for arm in arms}.values()
+    jobs = [(arm, seed) for seed in range(config.seeds) for arm in distinct if not arm.record(seed)]
+    handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    pool = ThreadPoolExecutor(len(available))
+    try:
+        for (arm, seed), future in [(job, pool.submit(run, *job)) for job in jobs]:
+            future.result()
+            if arm.record(seed):
+                curve(arm, seed, config.metric)  # a wrong name shows after the first run, and not after the last
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for process in started:
+            process.terminate()
+        pool.shutdown()
+        signal.signal(signal.SIGTERM, handler)
+
+
+class Curve(NamedTuple):
+    key: str
+    points: dict[int, float | None]  # by the step
+
+
+def curve(arm: Arm, seed: int, metric: str) -> Curve:
+    """A bare name means that of the evaluation, if there is one, and with several sets the first's."""
+    lines = runtime.metrics_of(str(arm.run_folder(seed)))
+    keys = list(dict.fromkeys(key for line in lines for key in line))
+    held_out = [key for key in keys if re.fullmatch(f"eval/([^/]+/)?{re.escape(metric)}", key)]
+    if not (key := next((key for key in (f"eval/{metric}", *held_out, metric) if key in keys), "")):
+        raise UserError(f"--metric {metric}: {arm.name} logs no such thing. It logs: {', '.join(keys)}.")
+    return Curve(key, {line["step"]: line[key] for line in lines if key in line})
+
+
+def failure(arm: Arm, seed: int) -> str:
+    """The last line of its log."""
+    if arm.record(seed):
+        return "its last value is not finite"
+    lines = arm.log(seed).read_text("utf-8", "replace").strip().splitlines()
+    return f"{lines[-1][:300] if lines else 'it was killed'} ({arm.log(seed)})"
+
+
+# Do two arms measure the same thing?
+
+
+def code_behind(script: Path, function: str) -> list[ast.FunctionDef]:
+    """That function, and those of the script's which it leads to."""
+    nodes = ast.walk(ast.parse(script.read_bytes()))
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    found = [functions.pop(function)] if function in functions else []
+    for each in found:
+        names = [node.id for node in ast.walk(each) if isinstance(node, ast.Name)]
+        found += [functions.pop(name) for name in names if name in functions]
+    return found
+
+
+def definition(arm: Arm, key: str) -> dict[str, object]:
+    """All that decides what the metric means, by the words for it in a message."""
+    record = arm.record(0)
+    flags = {"top_p": 1.0, "missing_eos_penalty": 0.0} | record["flags"]
+    name = re.sub(r"^eval/((?!reward/)[^/]+/)?", "", key)
+    parts: dict[str, object] = {"their held-out rows": record.get("eval_prompts")}
+    relevant = MEASURING_FLAGS + SCORE_FLAGS * (name == "score")
+    if WHATEVER_THE_LOSS.fullmatch(name):
+        if name == "accuracy":  # SimPO and IPO compare log-probs per token
+            parts["what they rank by"] = record["algorithm"], flags.get("loss") in ("ipo", "simpo") and flags["loss"]
+    elif OF_SAMPLES.fullmatch(name):
+        code = code_behind(arm.script, "score") if name == "score" else []
+        stock = code_behind(plainrlhf.SCRIPTS / f"{record['algorithm']}.py", "score") if code else []
+        if list(map(ast.dump, code)) != list(map(ast.dump, stock)):
+            parts["the code that computes it"] = list(map(ast.dump, code))
+    else:
+        code = code_behind(arm.script, "evaluate") or code_behind(arm.script, "evaluate_all")
+        parts["the code that computes it"] = list(map(ast.dump, code))
+        relevant += re.findall(r"\bconfig\.(\w+)", "\n".join(map(ast.unparse, code)))
+    return parts | {console.flag_name(each): flags.get(each) for each in relevant}
+
+
+def why_no_verdict(arm: Arm, baseline: Arm, key: str, baseline_key: str) -> str:
+    if not (key.startswith("eval/") and baseline_key.startswith("eval/")):
+        return f"no verdict: {key} is not measured on held-out rows. Name a metric of the evaluation, or add one."
+    ours = definition(arm, key)
+    theirs = definition(baseline, baseline_key)
+    if differing := [part for part in theirs | ours if ours.get(part) != theirs.get(part)]:
+        return f"no verdict: the arms define {key} differently, by {', '.join(differing)}"
+    return ""
+
+
+# The report
+
+
+def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config) -> list[dict[str, Any]]:
+    results: list[dict[str, Any]] = []
+    for arm, own in zip(arms, curves, strict=True):
+        values = [each and each.points[max(each.points)] for each in own]
+        failures = {seed: failure(arm, seed) for seed, value in enumerate(values) if value is None}
+        result: dict[str, Any] = {"name": arm.name, "folder": str(arm.folder), "values": values, "failures": failures}
+        result |= dict.fromkeys(["mean", "difference", "difference_interval", "verdict"])
+        results.append(result)
+        if failures:  # the others' mean would flatter an arm that fails where it does badly
+            result["verdict"] = f"failed on {len(failures)} of {len(values)} seeds"
+            continue
+        result["mean"] = float(np.mean(result["values"]))
+        if result is results[0]:
+            continue
+        if results[0]["failures"] or not (own[0] and curves[0][0]):
+            result["verdict"] = "no verdict: the first arm failed"
+            continue
+        difference = paired_difference(np.array(values), np.array(results[0]["values"]), len(arms) - 1)
+        result["difference"] = difference.mean
+        result["difference_interval"] = difference.interval
+        objection = why_no_verdict(arm, arms[0], own[0].key, curves[0][0].key)
+        result["verdict"] = objection or verdict(difference, config.better)
+    return results
+
+
+def table(results: list[dict[str, Any]], key: str) -> str:
+    rows = [["arm", key, "difference", "95% interval", "verdict"]]
+    for result in results:
+        mean = "" if result["mean"] is None else f"{result['mean']:.4g}"
+        difference = "" if result["difference"] is None else f"{result['difference']:+.3g}"
+        interval = " to ".join(f"{end:+.3g}" for end in result["difference_interval"] or [])
+        rows.append([result["name"], mean, difference, interval, result["verdict"] or ""])
+    return console.aligned(rows)
+
+
+def picture(arms: list[Arm], curves: list[list[Curve | None]], key: str) -> bytes:
+    """Each arm's mean over its seeds, in a band from the lowest to the highest."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="step")
+    axes.set_title(f"{key}: the mean and the range over seeds", parse_math=False)
+    for arm, own in zip(arms, curves, strict=True):
+        if finished := [each.points for each in own if each]:
+            steps = sorted(set.intersection(*map(set, finished)))
+            values = np.array([[points[step] for step in steps] for points in finished], float)  # (S, steps)
+            label = " " + arm.name.replace("$", r"\$") + " (some seeds failed)" * (len(finished) < len(own))
+            (line,) = axes.plot(steps, values.mean(0), ".-", label=label)
+            axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2)
+    axes.legend()
+    figure.savefig(image := io.BytesIO(), format="png", dpi=90)
+    return image.getvalue()
+
+
+def main(config: Config, shared: list[str]) -> None:
+    if len(config.arms) < 2 or not config.metric:
+        raise UserError('Name two arms or more and a metric, as in: --arms dpo.py "dpo.py --beta 1" --metric accuracy')
+    folder = runtime.ReportFolder(config.output_dir, "ablate", ["curves.png"], inputs=[])
+    arms = [make_arm(name, shared, folder.path) for name in config.arms]
+
+    # 1. Run.
+    run_all(arms, config)
+    seeds = range(config.seeds)
+    curves = [[curve(arm, seed, config.metric) if arm.record(seed) else None for seed in seeds] for arm in arms]
+    if not (keys := [each.key for own in curves for each in own if each]):
+        raise UserError(f"Every run failed. The first: {failure(arms[0], 0)}")
+
+    # 2. Compare.
+    results = results_of(arms, curves, config)
+
+    # 3. Report.
+    console.say("\n" + table(results, keys[0]))
+    for result in results:
+        for seed, reason in result["failures"].items():
+            console.say(f"{result['name']}, seed {seed}: {reason}")
+    facts = {"metric": keys[0], "better": config.better, "arms": results, "shared_flags": shared}
+    folder.write(facts, {"curves.png": picture(arms, curves, keys[0])})
+
+
+if __name__ == "__main__":
+    end = [*sys.argv, "--"].index("--")
+    shared_flags = sys.argv[end + 1 :]
+    del sys.argv[end:]
+    console.launch(functools.partial(main, shared=shared_flags), Config)

@@ -1,0 +1,12 @@
+"""GSM8K's rows, asked as in verl's baseline: python grpo.py --config examples/gsm8k.toml"""
+
+from typing import Any
+
+INSTRUCTION = (
+    'Let\'s think step by step and output the final answer after "####".'  # verl's, so that the figures compare
+)
+
+
+def as_in_verl(row: dict[str, Any]) -> dict[str, Any]:
+    """The instruction follows the question, and the model keeps its own system message."""
+    return {"prompt": [{"role": "user", "content": f"{row['question']} {INSTRUCTION}"}], "answer": row["answer"]}
