@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-sentiment figure-ppo figure-examples figure-recipe
+.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-sentiment figure-hacking figure-ppo figure-examples figure-recipe
 
 demo: .venv/installed
 	$(BIN)/python dpo.py --learning-rate 1e-4 --nll-weight 1 --num-samples 0 --save-every 0 --output-dir $(DEMO)
@@ -36,7 +36,7 @@ bench: .venv/installed-dev .venv-trl-1.12/installed
 bench-gpu: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/gpu.py $(if $(PAIRS),--pairs $(PAIRS)) --ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
 
-figures: figure-answer-key figure-results figure-ppo figure-examples figure-recipe
+figures: figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe
 
 figure-answer-key: .venv/installed
 	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
@@ -47,6 +47,10 @@ figure-results: figure-sentiment
 
 figure-sentiment: .venv/installed
 	$(BIN)/python benchmarks/sentiment.py plot
+
+figure-hacking: .venv/installed
+	$(BIN)/python examples/reward_hacking.py --output-dir $(DRAWN)/hacking
+	cp $(DRAWN)/hacking/hacking.png docs/figures/hacking.png
 
 figure-ppo: .venv/installed
 	$(BIN)/python ppo.py --model distilbert/distilgpt2 --reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english \

@@ -56,7 +56,7 @@ class Config:
     seeds: Count = 5
     """Each arm runs with the seeds 0, 1, ... More can be added later."""
     metric: str = ""
-    """Of the last evaluation, as in: accuracy, score, eval/loss."""
+    """What to compare, from the last evaluation, as in: accuracy, score, eval/loss."""
     better: Literal["higher", "lower"] | None = None
     """By default lower for a loss, a perplexity, a KL or a drift, and higher for the rest."""
     output_dir: str | None = None
@@ -197,7 +197,7 @@ def devices() -> list[dict[str, str]]:
     if count < 2:
         return [{}]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
-    return [{"CUDA_VISIBLE_DEVICES": card} for card in visible.split(",")[:count]]
+    return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in visible.split(",")[:count]]
 
 
 def run_all(arms: list[Arm], config: Config) -> None:

@@ -39,7 +39,7 @@ class Config:
     max_new_tokens: Count = 256
     """The longest response in a turn."""
     temperature: Positive = 1.0
-    """Of sampling and of every log-prob."""
+    """The temperature of sampling, and of every log-prob."""
 
     # The reward
     kl_coef: NonNegative = 0.0
@@ -69,11 +69,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1

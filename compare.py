@@ -102,9 +102,9 @@ class Rate(NamedTuple):
         return {name: self.value, f"{name}_interval": self.interval}
 
 
-def wins(lead: Tensor) -> Tensor:
+def wins(difference: Tensor) -> Tensor:
     """1, 0, or a half for a tie. NaN stays NaN."""
-    return (lead.sign() + 1).where(~lead.isnan(), math.nan) / 2
+    return (difference.sign() + 1).where(~difference.isnan(), math.nan) / 2
 
 
 def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Rate:
@@ -244,7 +244,7 @@ def answer(
 ) -> Answers:
     tokenizer = policy.tokenizer
     records = []
-    logged = defaultdict(list)
+    logged: dict[str, list[float]] = defaultdict(list)
     for batch in in_batches(prompts, ANSWERS_AT_ONCE * workers.count, config):
         queries = [prompt.ids for prompt in batch]
         episodes = models.sample_episodes(
@@ -342,7 +342,7 @@ def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
     return figures
 
 
-def lead(model: models.Model, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
+def pair_margins(model: models.Model, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
     """A reward model's scores or a policy's log-probs, chosen less rejected: (B,)."""
 
     def of_some(pairs: list[Pair]) -> Tensor:
@@ -354,9 +354,9 @@ def lead(model: models.Model, dataset: data.Dataset, workers: parallel.Workers) 
     return torch.cat([workers.map(of_some, pairs[start : start + ANSWERS_AT_ONCE]) for start in starts])
 
 
-def judge_pairs(leads: Tensor, dataset: data.Dataset) -> Figures:
-    """`leads` (B,) are the chosen answers' rewards less the rejected ones'."""
-    accuracy = rate_with_interval(wins(leads), torch.tensor(dataset.questions))
+def judge_pairs(margins: Tensor, dataset: data.Dataset) -> Figures:
+    """`margins` (B,) are the chosen answers' rewards less the rejected ones'."""
+    accuracy = rate_with_interval(wins(margins), torch.tensor(dataset.questions))
     longer = torch.tensor([len(pair.chosen.answer) - len(pair.rejected.answer) for pair in dataset]).float()
     return accuracy.named("accuracy") | {"longer_wins": wins(longer).mean().item()}
 
@@ -662,7 +662,7 @@ def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide], set
     parts += [f"<p><strong>{escaped(sentence)}</strong></p>" for sentence in sentences]
     parts += map(html_table, tables([each.figures for each in judged]))
     parts.append(
-        "<small>Rates are against the first model. Intervals are 95%, over prompts. A tie counts half.</small>"
+        "<small>Win rates are against the first model. Intervals are 95%, over prompts. A tie counts half.</small>"
     )
     parts.append(html_plots(judged))
     if len(rows) > MOST_PROMPTS_SHOWN:
@@ -766,7 +766,7 @@ def main(config: Config) -> None:
     # 3. Judge each model. Only the reference and the reward model stay in memory beside it.
     judged = []
     pair_count = len(pairs or ())
-    reference = first_answers = ref_leads = None
+    reference = first_answers = ref_margins = None
     if config.ref_model:
         reference = workers.prepare(models.load_reference(ref_flags.model, ref_flags, readers[0], workers))
     for index, (name, own, tokenizer) in enumerate(zip(config.model, flags, tokenizers, strict=True)):
@@ -792,16 +792,16 @@ def main(config: Config) -> None:
                 first_answers = first_answers or answers
                 figures |= judge_answers(answers, first_answers, config)
             if pairs and all(models.reads_ids_of(each, first_tokenizer) for each in (policy, reference)):
-                if ref_leads is None:
-                    ref_leads = lead(reference, pairs, workers)
-                leads = ref_leads if policy is reference else lead(policy, pairs, workers)
-                figures |= judge_pairs(leads - ref_leads, pairs)
+                if ref_margins is None:
+                    ref_margins = pair_margins(reference, pairs, workers)
+                margins = ref_margins if policy is reference else pair_margins(policy, pairs, workers)
+                figures |= judge_pairs(margins - ref_margins, pairs)
             del policy
         else:
             scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers, tokenizer))
             own_source = data.formatted_for([scorer.tokenizer], runs, source)
             own_pairs = data.pairs_to_judge(own_source, scorer.tokenizer, guarded, for_scorer=True)
-            figures |= judge_pairs(lead(scorer, own_pairs, workers), own_pairs)
+            figures |= judge_pairs(pair_margins(scorer, own_pairs, workers), own_pairs)
             pair_count = len(own_pairs)
             del scorer
         gc.collect()

@@ -55,11 +55,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1
@@ -109,16 +109,16 @@ def preference_loss(
     if config.loss in ("ipo", "simpo"):  # these compare log-probs per token
         chosen_ratio = chosen_ratio / chosen_length
         rejected_ratio = rejected_ratio / rejected_length
-    lead = chosen_ratio - rejected_ratio
+    logits = chosen_ratio - rejected_ratio
 
     if config.loss == "sigmoid":  # DPO's eq. 7
-        loss = sigmoid_loss(config.beta * lead, config.label_smoothing)
+        loss = sigmoid_loss(config.beta * logits, config.label_smoothing)
     elif config.loss == "simpo":  # Meng et al. 2024, eq. 6: the same with a margin, and with no reference
-        loss = sigmoid_loss(config.beta * lead - config.simpo_gamma, config.label_smoothing)
+        loss = sigmoid_loss(config.beta * logits - config.simpo_gamma, config.label_smoothing)
     elif config.loss == "ipo":  # Azar et al. 2023, eq. 17
-        loss = (lead - 1 / (2 * config.beta)) ** 2
+        loss = (logits - 1 / (2 * config.beta)) ** 2
     elif config.loss == "hinge":  # Liu et al. 2023, eq. 10
-        loss = F.relu(1 - config.beta * lead)
+        loss = F.relu(1 - config.beta * logits)
     return PairLoss(loss, config.beta * chosen_ratio, config.beta * rejected_ratio)
 
 
@@ -191,14 +191,14 @@ def mean_chosen_length(pairs: list[Pair]) -> float:
 
 
 def _text_loss(chosen: Tensor, pairs: list[Pair]) -> Tensor:
-    """The chosen answers' mean token loss, without the terminator, whose quick gain would hide a drift: (B,)."""
+    """The chosen answers' mean token loss, without the EOS token, whose quick gain would hide a drift: (B,)."""
     text_length = torch.tensor([sum(pair.chosen.scored) - 1 for pair in pairs])
     is_text = torch.arange(chosen.shape[1]) < text_length[:, None]
     return -(chosen * is_text).sum(1) / text_length.clamp(min=1)
 
 
 def _warn_of_drift(drifts: list[float], run: runtime.TrainingRun) -> None:
-    """DPO only asks for a lead, so it can win by making both answers less likely."""
+    """DPO only asks for a margin, so it can win by making both answers less likely."""
     if sum(drifts[-DRIFT_STEPS:]) / DRIFT_STEPS > DRIFT_LIMIT:
         run.warn_once(
             "The chosen answers are becoming less likely than at the start (see chosen_drift), so the model may be "

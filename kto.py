@@ -33,9 +33,9 @@ class Config:
     beta: Positive = 0.1
     """Higher keeps the policy closer to the reference."""
     desirable_weight: Positive = 1.0
-    """Of a liked answer's loss."""
+    """The weight of a liked answer's loss."""
     undesirable_weight: Positive = 1.0
-    """Of a disliked answer's loss."""
+    """The weight of a disliked answer's loss."""
 
     # The optimizer
     batch_size: Count = 16
@@ -43,11 +43,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1

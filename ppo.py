@@ -34,7 +34,7 @@ class Config:
     max_new_tokens: Count = 512
     """The longest response."""
     temperature: Positive = 1.0
-    """Of sampling and of every log-prob."""
+    """The temperature of sampling, and of every log-prob."""
     top_p: Share = 1.0
     """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
 
@@ -52,7 +52,7 @@ class Config:
     gamma: Fraction = 1.0
     """The discount from token to token."""
     gae_lambda: Fraction = 1.0
-    """1 trusts the sampled rewards alone, 0 the critic alone."""
+    """GAE's lambda: 1 trusts the sampled rewards alone, and 0 the critic alone."""
     value_model: str | None = None
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
 
@@ -64,7 +64,7 @@ class Config:
     clip_range: Positive = 0.2
     """How far a token's probability ratio may move from 1 and still gain."""
     value_clip_range: Positive = 0.2
-    """The same for a value."""
+    """How far a value may move from its old one and still gain."""
     value_coef: NonNegative = 0.1
     """The weight of the value loss."""
 
@@ -74,11 +74,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1

@@ -38,11 +38,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1
@@ -67,15 +67,15 @@ class Config:
 
 def reward_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | None, center_coefficient: float) -> Tensor:
     """Each pair's loss. All are (B,)."""
-    lead = chosen - rejected
+    logits = chosen - rejected
     if margin is not None:
-        lead = lead - margin
-    return -F.logsigmoid(lead) + center_coefficient * (chosen + rejected) ** 2
+        logits = logits - margin
+    return -F.logsigmoid(logits) + center_coefficient * (chosen + rejected) ** 2
 
 
-def win_rate(lead: Tensor) -> Tensor:
-    """The share of pairs in which the chosen side leads. A tie counts half."""
-    return ((lead.sign() + 1) / 2).mean()
+def win_rate(difference: Tensor) -> Tensor:
+    """The share of pairs in which chosen less rejected is above 0. A tie counts half."""
+    return ((difference.sign() + 1) / 2).mean()
 
 
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:

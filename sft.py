@@ -3,7 +3,7 @@
     loss = -mean over the batch's answer tokens of log pi(token | all before it)
 
 The first stage of Ouyang et al. 2022 (arXiv 2203.02155), here without dropout. In a chat, every assistant turn and its
-terminator are the answer. With a prompt, the completion or the chosen side is. Plain text is trained whole.
+EOS token are the answer. After a prompt, the answer is the completion or the chosen side. Plain text is trained whole.
 
     python sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset chats.jsonl
 
@@ -33,11 +33,11 @@ class Config:
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegative = 0.0
-    """AdamW's, on every trained weight."""
+    """AdamW's weight decay, on every trained weight."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm; 0 turns that off."""
     epochs: Count = 1

@@ -1,6 +1,6 @@
-"""What a GPU would have to launch and wait for, counted on a CPU: python benchmarks/counts.py [--pairs FILE]
+"""A GPU's kernel launches and host syncs, counted on a CPU: python benchmarks/counts.py [--pairs FILE]
 
-The model has Qwen2.5-0.5B's 24 layers and vocabulary, and tiny widths. Waits are counted on torch's meta device, which
+The model has Qwen2.5-0.5B's 24 layers and vocabulary, and tiny widths. Syncs are counted on torch's meta device, which
 holds no values: it takes the GPU's branches, and whatever needs a value on the host has to ask for it.
 """
 
@@ -29,14 +29,14 @@ class Count(TorchDispatchMode):
 
     def __init__(self, ones: int = 0) -> None:
         super().__init__()
-        self.operations, self.waits, self._ones = 0, 0, ones
+        self.operations, self.syncs, self._ones = 0, 0, ones
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         self.operations += not op.is_view and name != "_unsafe_view"
         if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            self.waits += 1
-            return torch.full(args[0].shape, self.waits <= self._ones, dtype=args[0].dtype)
+            self.syncs += 1
+            return torch.full(args[0].shape, self.syncs <= self._ones, dtype=args[0].dtype)
         return op(*args, **kwargs)  # any other way to a value raises an error
 
 
@@ -51,18 +51,18 @@ def operations(policy: models.Policy, batch: Batch) -> tuple[int, int]:
     return ours.operations, stock.operations
 
 
-def waits_in_a_pass(policy: models.Policy, batch: Batch) -> int:
+def syncs_in_a_pass(policy: models.Policy, batch: Batch) -> int:
     policy = copy.deepcopy(policy).to("meta")
     with Count() as count:
         policy(batch).sum().backward()
-    return count.waits
+    return count.syncs
 
 
-def waits_in_sampling(policy: models.Policy, tokens: int) -> int:
+def syncs_in_sampling(policy: models.Policy, tokens: int) -> int:
     policy = copy.deepcopy(policy).to("meta")
     with Count(ones=tokens // 16) as count:
         policy.generate([[5, 6, 7]] * 8, torch.rand(8, tokens), models.Sampling())
-    return count.waits
+    return count.syncs
 
 
 def tokens_for_a_group(model: str, prompt: int, budget: int | None = None) -> int:
@@ -90,8 +90,8 @@ def main(pairs: Path | None = None, sampled_tokens: int = 256) -> None:
             sides = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in rows[:size]]
             batch = common.collate([Tokens.join(encode(prompt), encode(answer)) for prompt, answer in sides])
             ours, stock = operations(policy, batch)
-            print(f"{size} pairs: {ours} operations, stock padding {stock}; {waits_in_a_pass(policy, batch)} wait")
-        print(f"sampling {sampled_tokens} tokens: {waits_in_sampling(policy, sampled_tokens)} waits")
+            print(f"{size} pairs: {ours} operations, stock padding {stock}; {syncs_in_a_pass(policy, batch)} host sync")
+        print(f"sampling {sampled_tokens} tokens: {syncs_in_sampling(policy, sampled_tokens)} host syncs")
         print(f"8 answers of 20 tokens to a prompt of 500: {tokens_for_a_group(flags.model, 500)} tokens")
 
 

@@ -41,7 +41,7 @@ def make_pairs(source: Path, count: int) -> list[dict[str, str]]:
 
 
 def line_loss(model_name: str, pairs: list[dict[str, str]]) -> float:
-    """Stock transformers' loss a token on the good line ends, without their terminator."""
+    """Stock transformers' loss a token on the good line ends, without their EOS token."""
     import torch
     import transformers
 

@@ -1,4 +1,4 @@
-"""The largest size of Qwen2.5 that each way of training fits in a card, by the scripts' own estimate. It needs no GPU.
+"""The largest size of Qwen2.5 that each way of training fits in a GPU, by the scripts' own estimate. It needs no GPU.
 
 python benchmarks/fits.py
 """
@@ -17,7 +17,7 @@ import tyro
 
 from plainrlhf import data, models, parallel
 
-CARDS = (16, 24, 80)  # in GB, of which a gigabyte is taken to go to CUDA itself
+GPU_SIZES = (16, 24, 80)  # in GB, of which a gigabyte is taken to go to CUDA itself
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _SHAPES = {
     "0.5B": (896, 4864, 24, 14, 2),
@@ -48,7 +48,7 @@ def save_outline(folder: Path, shape: tuple[int, ...]) -> str:
 
 def main(sizes: tuple[str, ...] = tuple(_SHAPES)) -> None:
     workers = parallel.Workers(parallel.Flags(precision="bf16"))
-    print(f"| Training | {' | '.join(f'{card} GB' for card in CARDS)} |\n{'|---' * (len(CARDS) + 1)}|")
+    print(f"| Training | {' | '.join(f'{memory} GB' for memory in GPU_SIZES)} |\n{'|---' * (len(GPU_SIZES) + 1)}|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = {size: save_outline(Path(scratch, size), _SHAPES[size]) for size in sizes}
         Path(scratch, "row.jsonl").write_text(f'{{"text": "{"a" * 1023}"}}')
@@ -60,8 +60,8 @@ def main(sizes: tuple[str, ...] = tuple(_SHAPES)) -> None:
                 flags = models.Flags(folder, lora_rank=rank, load_in_4bit=four_bits, gradient_checkpointing=True)
                 needs[size] = models.Plan(has_copy=has_copy).least_bytes(flags, train, workers)
             cells = []
-            for card in CARDS:
-                fitting = [size for size in sizes if needs[size] <= parallel.USABLE * (card - 1) * 2**30]
+            for memory in GPU_SIZES:
+                fitting = [size for size in sizes if needs[size] <= parallel.USABLE * (memory - 1) * 2**30]
                 cells.append(f"{fitting[-1]} ({needs[fitting[-1]] / 2**30:.0f} GB)")
             print(f"| {way} | {' | '.join(cells)} |")
 

@@ -34,7 +34,7 @@ class Config:
     """7B is trained with LoRA."""
     repeats: int = 1
     micro_batch_tokens: int | None = None
-    """Ours, to compare at TRL's memory. By default we fill the card."""
+    """Ours, to compare at TRL's memory. By default we fill the GPU."""
     ppo_peer: str | None = None
     """A Python with TRL 1.12, the last release with PPO."""
 

@@ -22,7 +22,7 @@ import transformers
 import tyro
 
 _MODEL, _BATCH_SIZE, _TURN = "distilbert/distilgpt2", 8, "\n\nAssistant:"
-_RATES = {"reward": 5e-5, "dpo": 1e-5}
+_LEARNING_RATES = {"reward": 5e-5, "dpo": 1e-5}
 
 
 def as_strings(row: dict[str, Any]) -> dict[str, str]:
@@ -71,17 +71,19 @@ def run(
         bf16: For both sides. It is faster on a CPU that has instructions for it, except for TRL's DPO.
     """
     train, test = (part[:max_pairs] for part in split(pairs, max_length))
-    steps, rate, precision = len(train) // _BATCH_SIZE, _RATES[script], ["--precision", "bf16" if bf16 else "fp32"]
+    steps = len(train) // _BATCH_SIZE
+    lr = _LEARNING_RATES[script]
+    precision = ["--precision", "bf16" if bf16 else "fp32"]
     train = train[: steps * _BATCH_SIZE]
     with tempfile.TemporaryDirectory() as scratch:
         start, ours, theirs, data = (f"{scratch}/{name}" for name in ("start", "ours", "theirs", "train.jsonl"))
         for name, rows in (("train", train), ("test", test)):
             Path(scratch, f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         save_start(script, start)
-        flags = ["--model", start, "--dataset", data, "--batch-size", _BATCH_SIZE, "--learning-rate", rate]
+        flags = ["--model", start, "--dataset", data, "--batch-size", _BATCH_SIZE, "--learning-rate", lr]
         flags += ["--nll-weight", 0] if script == "dpo" else []  # as in TRL
         records.train(script, ours, *flags, *precision)
-        job = {"script": script, "model": start, "data": data, "batch_size": _BATCH_SIZE, "learning_rate": rate}
+        job = {"script": script, "model": start, "data": data, "batch_size": _BATCH_SIZE, "learning_rate": lr}
         job |= {"steps": steps, "minibatches": 1, "setting": {"micro_batch": 4, "bf16": bf16}}
         job |= {"folder": theirs, "saves": True}
         subprocess.run([sys.executable, records.ROOT / "benchmarks" / "peer.py", json.dumps(job)], check=True)

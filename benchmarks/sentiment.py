@@ -100,10 +100,10 @@ def plot() -> None:
     groups: dict[str, list[dict[str, Any]]] = {}
     for record in records.read("sentiment"):
         groups.setdefault(f"{record['script']} {record['flags']}".strip(), []).append(record)
-    figures = {name: Figure(figsize=(11, 3.4), layout="constrained") for name in ("", "_ppo", "_grpo")}
+    figures = {name: Figure(figsize=(11, 3.4), layout="constrained") for name in ("", "_ppo")}
     frontier, best = figures[""].subplots(), records.read("sentiment_best_of")[-1]
     frontier.plot(best["kl"], best["pass"], ".-", color="black", label="best of 1 to 32, untrained")
-    panels = {script: figures[f"_{script}"].subplots(1, 3) for script in ("ppo", "grpo")}
+    panels = figures["_ppo"].subplots(1, 3)
 
     print("| Run | Positive | KL | Distinct bigrams |\n|---|---|---|---|")
     for n, share, kl in zip(best["n"], best["pass"], best["kl"], strict=True):
@@ -114,14 +114,14 @@ def plot() -> None:
         print(f"| {'Untrained' if name == 'start' else f'`{name}`'} | {' | '.join(cells)} |")
         colour, label = f"C{index}", textwrap.shorten(name.replace("--config examples/", ""), 58, placeholder=" ...")
         frontier.scatter([each["kl"] for each in runs], [each["positive"] for each in runs], color=colour, label=label)
-        for each in (each for each in runs if "curves" in each):
-            for panel, (title, values) in zip(panels[each["script"]], each["curves"].items(), strict=True):
+        for each in (each for each in runs if each["script"] == "ppo"):
+            for panel, (title, values) in zip(panels, each["curves"].items(), strict=True):
                 panel.plot(
                     records.smoothed(values, 8), color=colour, linewidth=1, label=label if each is runs[0] else None
                 )
                 panel.set(title=title, xlabel="step")
     frontier.set(title="share of positive test samples", xlabel="KL from the start, in nats a response")
-    for panel in (frontier, *(each[0] for each in panels.values())):
+    for panel in (frontier, panels[0]):
         panel.legend(fontsize="x-small")
     for name, figure in figures.items():
         figure.savefig(records.FIGURES / f"sentiment{name}.png", dpi=75)

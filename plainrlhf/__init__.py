@@ -1,4 +1,4 @@
-"""All that a reader of the scripts can skip. Each folder's docstring says what a script relies on.
+"""All that a reader of the scripts can skip. docs/modify.md explains each call that they make to it.
 
     scoring, runtime    rewards and environments; the run folder, the order of the batches, the log and resuming
     models              loading, LoRA, log-probs and sampling

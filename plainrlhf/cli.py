@@ -11,6 +11,7 @@ NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "comp
 _USAGE = f"""usage: plainrlhf {{{",".join(NAMES)}}} [--help] [FLAGS]
        plainrlhf copy SCRIPT FILE.py     write a copy of a script to edit, and common.py beside it
        plainrlhf copy examples           write the example rewards, environments, configs and data to examples/
+       plainrlhf exercise --help         start or check an exercise of the course
        plainrlhf FILE.py [FLAGS]         run such a copy, as python does"""
 
 
@@ -33,7 +34,8 @@ def _copy(source: Path, target: Path) -> None:
         _refuse(f"error: cannot write {target} ({error.strerror}).")
 
 
-def _copy_script(name: str, target: Path) -> None:
+def copy_script(name: str, target: Path) -> None:
+    """With common.py beside it, unless one is there."""
     common = target.with_name("common.py")
     if target == common:
         _refuse("error: a script imports common.py, so it needs another name.")
@@ -42,7 +44,6 @@ def _copy_script(name: str, target: Path) -> None:
         _copy(SCRIPTS / "common.py", common)
     elif b"def collate" not in common.read_bytes():
         print(f"warning: {target} imports common.py, and {common} is another file. Move one away.", file=sys.stderr)
-    print(f"wrote {target}. Edit it, and run it with: python {target}")
 
 
 def _copy_examples() -> None:
@@ -68,12 +69,13 @@ def main() -> None:
     match sys.argv[1:]:
         case ["-h" | "--help"]:
             print(_USAGE)
-        case [name, *_] if name in NAMES:
+        case [name, *_] if name in (*NAMES, "exercise"):
             _run(SCRIPTS / f"{name}.py")
         case ["copy", "examples"]:
             _copy_examples()
         case ["copy", name, target] if name.removesuffix(".py") in NAMES and target.endswith(".py"):
-            _copy_script(name.removesuffix(".py"), Path(target))
+            copy_script(name.removesuffix(".py"), Path(target))
+            print(f"wrote {target}. Edit it, and run it with: python {target}")
         case [file, *_] if file.endswith(".py"):
             _run(Path(file))
         case _:

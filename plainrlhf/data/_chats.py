@@ -124,7 +124,7 @@ class Chats:
         if message["role"] == "assistant":
             content, stop = self.strip_stops(message["content"], keep_words=True)
             if stop and content.endswith(" "):
-                notes.add("a terminator after a space is taken for the turn's end")
+                notes.add("an EOS token after a space is taken for the turn's end")
             message = self._with_reasoning(message | {"content": content})
         message = self.as_text(message, notes)
         if not self._dialect.knows_calls:

@@ -37,19 +37,19 @@ class Flags:
     max_length: Count | None = None
     """Tokens in a prompt and its answer: 1,024, or the model's limit if lower. Longer rows are dropped."""
     truncate: bool = False
-    """Cut longer rows at the end instead."""
+    """Cut rows that are longer than --max-length at the end, instead of dropping them."""
     encoding: str | None = None
-    """Of text files that are not UTF-8, UTF-16 or Windows-1252, as in: cp1251."""
+    """The encoding of text files that are not UTF-8, UTF-16 or Windows-1252, as in: cp1251."""
     winner_values: list[str] = field(default_factory=list)
     """What a winner column holds for the first answer, for the second, and then for a tie."""
     answer_order: Literal["best-first", "worst-first"] | None = None
-    """Of a list of answers that has no scores."""
+    """The order of a list of answers that has no scores."""
     dataset_weights: list[float] = field(default_factory=list)
     """Each data set's share of the rows drawn. By default every row counts once."""
     eval_fraction: Fraction = 0.0
     """Hold out this share of the prompts, with all their rows, for evaluation."""
     chat_template_kwargs: str | None = None
-    """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own win."""
+    """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own values override these."""
     template_date: str | None = None
     """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
     data_rules: tyro.conf.Suppress[int] = 2

@@ -178,7 +178,7 @@ def before_answer(batch: Batch) -> Tensor:
 
 
 def _places(mask: Tensor, device: torch.device) -> Tensor:
-    """Found on the host: indexing with the mask itself would wait for the device."""
+    """Found on the host: indexing with the mask itself would be a host sync."""
     return send(np.flatnonzero(mask.numpy()), device)
 
 

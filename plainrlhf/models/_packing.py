@@ -3,7 +3,7 @@
     [prompt][chosen][rejected][another prompt and its only answer]...
 
 A prompt with its first answer is a segment. So is each other answer, which sees that prompt and itself. The layout is
-worked out on the host, so that nothing here waits for the device.
+worked out on the host, so that nothing here needs a host sync.
 """
 
 from __future__ import annotations

@@ -18,12 +18,13 @@ from plainrlhf.models._drawing import Sampling
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Tokens
 
-_BATCH = Batch.of([Tokens.join([3, 4, 5], [6, 7]), Tokens.join([3, 4, 5], [8, 9, 3]), Tokens.join([7], [5, 6])])
-_PROMPTS = [[3, 4, 5], [3, 4, 5], [7], [8, 9]]
+# Low ids, since a toy model may have only five.
+_BATCH = Batch.of([Tokens.join([3, 4, 1], [2, 4]), Tokens.join([3, 4, 1], [4, 2, 3]), Tokens.join([4], [1, 3])])
+_PROMPTS = [[3, 4, 1], [3, 4, 1], [4], [2, 3]]
 # Estimates, none of them measured.
 _SECONDS_THAT_REPAY_COMPILING = 160  # if it takes 40 and saves a quarter
 _RATES = {(8, 0): 2.9e12, (9, 0): 7.5e12, (10, 0): 15e12}  # of an A100's, H100's and B200's processors, in bf16
-_UTILIZATION = 0.2  # of a card's peak rate
+_UTILIZATION = 0.2  # of a GPU's peak FLOP/s
 _SECONDS_A_DECODE_STEP = 0.004
 
 
@@ -58,7 +59,7 @@ class Probe:
         if self._device.type != "cpu" and not has_flash_attention(self._device, self._model.compute_dtype):
             if self._device.type == "cuda":
                 _packing.repeat_keys(self._model.core)
-            console.say("Packing needs bf16 and a CUDA card from 2020 or later: using plain padding, which is slower.")
+            console.say("Packing needs bf16 and a CUDA GPU from 2020 or later: using plain padding, which is slower.")
             return False
         return self._passes(self._packing_agrees, "cannot be packed: using plain padding")
 
@@ -119,12 +120,12 @@ class Probe:
         if self._device.type != "cuda":
             return 0.0
         per_processor = _RATES.get(torch.cuda.get_device_capability(self._device), 1e12)
-        rate = _UTILIZATION * per_processor * torch.cuda.get_device_properties(self._device).multi_processor_count
+        flops = _UTILIZATION * per_processor * torch.cuda.get_device_properties(self._device).multi_processor_count
         weights = sum(weight.numel() for weight in self._model.parameters())
         operations = 2 * weights * self._workers.planned_tokens / self._workers.count
         if not self._is_trained:
-            return operations / rate
-        return 3 * operations / rate + _SECONDS_A_DECODE_STEP * self._workers.planned_decode_steps
+            return operations / flops
+        return 3 * operations / flops + _SECONDS_A_DECODE_STEP * self._workers.planned_decode_steps
 
     def compile_layers(self) -> bool:
         """One compilation serves all layers and all lengths."""

@@ -33,7 +33,7 @@ class Flags:
     micro_batch_tokens: Count | None = None
     """Tokens a forward pass: what fits a GPU's free memory, and 1,024 on a CPU. It never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older cards), else fp32."""
+    """The dtype of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older GPUs), else fp32."""
     fsdp: bool = False
     """Shard weights, gradients and optimizer state over the processes."""
     torch_compile: Literal["auto", "on", "off"] = "auto"

@@ -36,7 +36,7 @@ class Flags:
     num_samples: Whole = 3
     """Prompts whose answers are logged: at each evaluation, or in RL at each step, the first with its whole group."""
     sample_tokens: Count = 48
-    """The longest such answer in sft and dpo."""
+    """The longest answer that sft and dpo sample for the log."""
 
 
 def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:

@@ -1,4 +1,4 @@
-"""What a run is for: the final model with its card, and the curves."""
+"""What a run is for: the final model with its model card, and the curves."""
 
 import contextlib
 import shutil
@@ -108,7 +108,7 @@ class Outputs:
             return False
         if _CARD in record["written"]:
             return now[_CARD] != record["written"][_CARD]
-        # Stored runs list the card's checksums apart, or not at all.
+        # Stored runs list the model card's checksums apart, or not at all.
         if "card" in record:
             return now[_CARD] not in record["card"]
         return not _card.is_ours(self._path / _CARD)

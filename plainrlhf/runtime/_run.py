@@ -302,7 +302,7 @@ class TrainingRun:
                 self._best.consider(self.flags.keep_best, self._log.pending(), self.step)
 
     def finish(self) -> None:
-        """Save the model with its tokenizer and card in the run folder, then a last checkpoint, and upload if asked."""
+        """Save the model, its tokenizer and its model card, then a last checkpoint, and upload the model if asked."""
         self.report()
         with self._signals.caught():  # a signal must not cost the steps since the last checkpoint
             if self._model_flags.merge_lora:  # a merge may run out of memory, and an adapter's checkpoint is small

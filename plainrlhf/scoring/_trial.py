@@ -117,7 +117,8 @@ def _try_stock_answers(trials: list[_Trial], rewards: list[str], needed: set[str
     lines += [
         [kind, *(f"{mean:.3g}" for mean in means)] for kind, means in zip(answers, table.nanmean(0).T, strict=True)
     ]
-    console.say(f"--- mean rewards for stock answers to {len(trials)} rows of {dataset.name}\n{console.aligned(lines)}")
+    console.say(f"--- mean rewards for stock answers to {len(trials)} rows, starting at {trials[0].where}")
+    console.say(console.aligned(lines))
     for reward, own in zip(rewards, table.unbind(1), strict=True):
         means = dict(zip(answers, own.nanmean(0).nan_to_num(-math.inf).tolist(), strict=True))
         if doubt := _doubt(own, means, solutions):

@@ -104,7 +104,7 @@ def test_a_template_trains_what_its_model_would_write(name):
         ("gemma4", "ANSWER<turn|>", "<tool_call|><|tool_response>"),
     ],
 )
-def test_terminators(name, answer, after_call):
+def test_the_tokens_that_end_a_turn(name, answer, after_call):
     tokenizer = tokenizer_for(name)
     assert encoded(tokenizer, chat("Q"), chat("ANSWER", first="assistant"))[1].endswith(answer)
     assert encoded(tokenizer, chat("Q"), [call("OBAN")], tools=TOOLS)[1].endswith(after_call)

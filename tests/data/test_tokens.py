@@ -63,7 +63,7 @@ def trained(tokenizer, tokens):
 
 @pytest.mark.parametrize("answer", ["4", "4" + EOS, "4" + EOS + EOS, f"4{EOS}\n"])
 @pytest.mark.parametrize("prompt", ["2+2=", "<s>2+2=", "<s><s>2+2="])
-def test_one_bos_and_one_trained_terminator(prompt, answer):
+def test_one_bos_and_one_trained_eos(prompt, answer):
     (row,) = kit.preview("dpo", [{"prompt": prompt, "chosen": answer, "rejected": "5"}], model=kit.tiny(bos="<s>"))
     assert row == {"prompt": "<s>2+2=", "chosen": "4" + EOS, "rejected": "5" + EOS}
 
@@ -79,7 +79,7 @@ def test_fill_in_the_middle_rows_train_as_written(capsys):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_real_templates_train_each_answer_and_its_terminator_alone(name):
+def test_real_templates_train_each_answer_and_its_eos_alone(name):
     tokenizer, end = tokenizer_with(name), TEMPLATES[name][1]
     messages = chat("QUESTION", "<think>\nhmm\n</think>\n\nFirst.", "MARKER", "Second." + end)
     (tokens,) = tokenizer.encode_answers(Row([], [messages]))

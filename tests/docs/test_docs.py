@@ -1,5 +1,6 @@
 """The manual's Python snippets run, and what it names exists."""
 
+import ast
 import importlib
 import re
 import textwrap
@@ -12,7 +13,9 @@ import torch
 import common
 from plainrlhf import cli, console
 
-PAGES = {path.name: path.read_text("utf-8") for path in [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md")]}
+PATHS = {path.name: path for path in [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md")]}
+PATHS |= {f"course/{path.name}": path for path in kit.ROOT.glob("docs/course/*.md")}
+PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 
 
@@ -29,8 +32,12 @@ def test_flags_tests_functions_and_links_exist(page):
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))
     if script := SCRIPTS.get(page.removesuffix(".md")):
         assert all(hasattr(script, name) for name in re.findall(r"\$.*\| `(?!test_)(\w+)` \|$", prose, re.MULTILINE))
-    folder = kit.ROOT if page in ("README.md", "CHANGELOG.md") else kit.ROOT / "docs"
-    assert all((folder / target).exists() for target in re.findall(r"\]\((?!http)([^)#]+)", prose))
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = PATHS[page].parent / file if file else PATHS[page]
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_notebook_snippet_raises_the_better_response():
@@ -38,11 +45,11 @@ def test_the_notebook_snippet_raises_the_better_response():
     names = {}
     exec(code.replace("distilbert/distilgpt2", kit.tiny("gpt2")), names)
 
-    def lead(model):
+    def margin(model):
         good, bad = (kit.naive_logprobs(model, names["queries"][0], ids).sum() for ids in names["responses"])
         return good - bad
 
-    assert lead(kit.stock("rated")) > lead(kit.stock(kit.tiny("gpt2")))
+    assert margin(kit.stock("rated")) > margin(kit.stock(kit.tiny("gpt2")))
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
@@ -61,9 +68,21 @@ def test_the_environment_of_the_manual_plays():
     assert (line["turns"], line["score"]) == pytest.approx((3, -0.3))  # a random model gives no number
 
 
-def test_the_readme_shows_dpos_loop_as_it_is():
-    (loop,) = blocks("README.md", "py")
-    assert textwrap.indent(loop, "    ") in (kit.ROOT / "dpo.py").read_text()
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "py")])
+def test_quoted_lines_are_those_of_the_function_that_they_name(page):
+    for block in blocks(page, "py"):
+        file, name, quote = re.fullmatch(r"# (\S+), in (\w+)\n(.*)", block, re.DOTALL).groups()
+        source = (kit.ROOT / file).read_text("utf-8")
+        (function,) = (node for node in ast.walk(ast.parse(source)) if getattr(node, "name", None) == name)
+        lines = "".join(source.splitlines(True)[function.lineno : function.end_lineno])
+        for piece in quote.split("...\n"):
+            assert any(textwrap.indent(piece, "    " * depth) in lines for depth in range(1, 5)), piece
+
+
+def test_the_readme_has_each_scripts_worst_share_of_the_answer_key():
+    rows = re.findall(r"^\| `\w+\.py` \| (\d.*%) \|$", PAGES["answer_key.md"], re.MULTILINE)
+    worst = [min(map(float, re.findall(r"([\d.]+)%", row))) for row in rows]
+    assert len(worst) == 8 and " | ".join(f"{share}%" for share in worst) in PAGES["README.md"]
 
 
 def test_every_call_that_a_script_makes_is_explained():

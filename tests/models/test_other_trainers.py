@@ -63,7 +63,7 @@ def test_a_reward_model_from_trl_gives_the_scores_that_trl_gave(options, rows, l
 
     scorer = models.load_reward_model("theirs", None, models.Flags(), workers)
     pairs = data.pairs_to_judge(data.Flags(kit.write_rows(rows)), scorer.tokenizer, [], for_scorer=True)
-    torch.testing.assert_close(compare.lead(scorer, pairs, workers), chosen - rejected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(compare.pair_margins(scorer, pairs, workers), chosen - rejected, atol=1e-5, rtol=0)
 
 
 def changed(folder, name, change):

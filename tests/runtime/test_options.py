@@ -121,8 +121,8 @@ def test_another_reference_gives_the_naive_loss():
     sums = torch.tensor(
         [[kit.naive_logprobs(m, s.prompt, s.answer).sum().item() for s in (pair.chosen, pair.rejected)] for m in models]
     )
-    lead = (sums[0] - sums[1]) @ torch.tensor([1.0, -1.0])
-    assert line["loss"] == pytest.approx(math.log1p(math.exp(-0.1 * lead)), abs=1e-4)
+    logits = (sums[0] - sums[1]) @ torch.tensor([1.0, -1.0])
+    assert line["loss"] == pytest.approx(math.log1p(math.exp(-0.1 * logits)), abs=1e-4)
     with pytest.raises(UserError, match="another vocabulary"):
         kit.train("dpo", ref_model=kit.tiny(specials=("<a>",)), output_dir="other")
 

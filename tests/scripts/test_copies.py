@@ -127,7 +127,7 @@ def test_the_new_loss_on_paper():
     values = torch.tensor([[-6.0], [-9.0], [-5.0], [-5.0], [1.0], [1.0]])
     assert copy.preference_loss(*values, copy.Config(anchor=3))[0].item() == pytest.approx(
         0.693147
-    )  # a lead of 3, less 3
+    )  # a margin of 3, less 3
 
 
 @pytest.mark.parametrize(("rounds", "sizes"), [(1, [8, 8]), (5, [8, 8, 4])])

@@ -23,10 +23,10 @@ def test_losses_on_paper(flags, expected):
     assert loss.item() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("lead", "accuracy"), [(1e-5, 0.5), (-1e-5, 0.5), (0.01, 1), (-0.01, 0)])
-def test_a_rounding_error_does_not_break_a_tie(lead, accuracy, monkeypatch):
+@pytest.mark.parametrize(("margin", "accuracy"), [(1e-5, 0.5), (-1e-5, 0.5), (0.01, 1), (-0.01, 0)])
+def test_a_rounding_error_does_not_break_a_tie(margin, accuracy, monkeypatch):
     (pair,) = kit.load_pairs(kit.PAIRS[:1])
-    monkeypatch.setattr(dpo, "answer_logprobs", lambda *unused: torch.tensor([[lead], [0.0], [0.0]]))
+    monkeypatch.setattr(dpo, "answer_logprobs", lambda *unused: torch.tensor([[margin], [0.0], [0.0]]))
     assert dpo.forward(None, {pair.key: [0.0] * 3}, [pair], 1, dpo.Config())["accuracy"].item() == accuracy
 
 

@@ -1,0 +1,408 @@
+"""The exercises of docs/course: write one function of a real script, and have it checked.
+
+    python exercise.py start gae    # writes my_gae.py, which is ppo.py without the body of gae
+    python exercise.py check gae    # compares your function with the real one
+
+A usual mistake is an edit to the real function, and yours gets its name if the two give the same results. So this file
+gives the answers away, as the scripts do.
+"""
+
+import ast
+import itertools
+import math
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+import tyro
+from torch import Tensor
+
+from plainrlhf import SCRIPTS, cli
+from plainrlhf.console import UserError
+
+Name = Literal["sft-loss", "reward-loss", "group-advantages", "kl-reward", "dpo-loss", "gae", "clipped-loss"]
+Arguments = dict[str, Any]  # a list stands for a tensor, and `config` for the script's Config with those fields
+
+
+class Mistake(NamedTuple):
+    advice: str
+    right: str  # a piece of the real function
+    wrong: str  # and what takes its place
+
+
+class Exercise(NamedTuple):
+    script: str
+    function: str
+    task: str
+    cases: dict[str, Arguments]  # the plainest first
+    mistakes: list[Mistake]
+    trained: str = ""  # the argument whose gradient has to be right too
+
+
+# The exercises
+
+_MASK = [[True, True, True], [True, True, False], [True, False, False]]
+_PAIRS = {
+    "chosen": [-4.0, -9.0, -2.5],
+    "rejected": [-6.0, -7.0, -8.0],
+    "ref_chosen": [-5.0, -8.5, -4.0],
+    "ref_rejected": [-5.5, -9.0, -3.0],
+    "chosen_length": [3, 5, 2],
+    "rejected_length": [4, 2, 6],
+    "config": {"beta": 0.3},
+}
+_SCORES = {"chosen": [2.0, -1.0, 0.5], "rejected": [0.5, 1.0, 0.25], "margin": None, "center_coefficient": 0.0}
+_GROUPS = {"config": {"group_size": 3}}
+_LOG_OF_SIGMOID = "log(sigmoid(x)) is -inf once the sigmoid rounds to 0. F.logsigmoid(x) stays finite."
+
+EXERCISES: dict[Name, Exercise] = {
+    "sft-loss": Exercise(
+        "sft",
+        "sft_loss",
+        "Give one number for each sequence, so that they sum to the batch's mean token loss. logprobs is 0 on padding.",
+        {"a part of a batch": {"logprobs": [[-1.0, -2.0], [-4.0, 0.0]], "batch_tokens": 10}},
+        [
+            Mistake("The sign is wrong. The optimizer lowers the loss, and log-probs should rise.", "-log", "log"),
+            Mistake("A mean over a row counts its padding. Take the sum.", "sum(1)", "mean(1)"),
+            Mistake("You sum over the sequences. Sum over each one's tokens, in dimension 1.", "sum(1)", "sum(0)"),
+            Mistake("The division by batch_tokens is missing.", "/ batch_tokens", ""),
+            Mistake(
+                "You divide by each sequence's own length, so the tokens of a short one weigh more.",
+                "/ batch_tokens",
+                "/ (logprobs != 0).sum(1)",
+            ),
+        ],
+        trained="logprobs",
+    ),
+    "reward-loss": Exercise(
+        "reward",
+        "reward_loss",
+        "Give each pair's Bradley-Terry loss. You may ignore margin and center_coefficient.",
+        {"three pairs": _SCORES, "a pair that is ranked very wrongly": _SCORES | {"chosen": [2.0, -200.0, 0.5]}},
+        [
+            Mistake("The sign is wrong. The loss is minus the log-probability.", "-F.logsigmoid", "F.logsigmoid"),
+            Mistake("Chosen and rejected are swapped.", "= chosen - rejected", "= rejected - chosen"),
+            Mistake("The log is missing, so a very wrong pair would get no gradient.", "logsigmoid", "sigmoid"),
+            Mistake(_LOG_OF_SIGMOID, "logsigmoid(logits)", "sigmoid(logits).log()"),
+        ],
+        trained="chosen",
+    ),
+    "group-advantages": Exercise(
+        "grpo",
+        "group_advantages",
+        "Every config.group_size rewards in a row are a group. Take each group's mean off its rewards, and divide by "
+        "deviation(rewards) + 1e-4. Tensor.nanmean and Tensor.nan_to_num help with a NaN. You may ignore other flags.",
+        {
+            "two groups": _GROUPS | {"rewards": [1.0, 0.0, 3.0, 5.0, 9.0, 6.0]},
+            "rewards that are all equal": _GROUPS | {"rewards": [1.0] * 6},
+            "an episode that is left out": _GROUPS | {"rewards": [1.0, math.nan, 3.0, 5.0, 9.0, 6.0]},
+        },
+        [
+            Mistake("The sign is wrong. A reward above its group's mean is an advantage.", "return (", "return -("),
+            Mistake("The baseline is missing.", " - groups.nanmean(1, keepdim=True)", ""),
+            Mistake(
+                "You take off the whole batch's mean, which rewards an easy prompt. Take off each group's.",
+                "nanmean(1, keepdim=True)",
+                "nanmean()",
+            ),
+            Mistake(
+                "Your mean runs across the groups. A group is a row of rewards.view(-1, config.group_size).",
+                "nanmean(1,",
+                "nanmean(0,",
+            ),
+            Mistake(
+                "You divide by each group's own deviation, as the paper does. This script divides by the batch's.",
+                "deviation(groups)",
+                "groups.std(1, keepdim=True)",
+            ),
+            Mistake(
+                "You divide by the deviation of the advantages. Take that of the rewards.",
+                "deviation(groups)",
+                "deviation(advantages)",
+            ),
+            Mistake("The division by the deviation is missing.", "deviation(groups) + 1e-4", "1"),
+            Mistake("Equal rewards give 0 / 0. Add 1e-4 to the deviation.", "(groups) + 1e-4", "(groups)"),
+            Mistake("A NaN spreads to its group's mean. Use nanmean.", "nanmean(1", "mean(1"),
+            Mistake("An episode that is left out has to get 0. Use nan_to_num.", ".nan_to_num()", ""),
+        ],
+    ),
+    "kl-reward": Exercise(
+        "ppo",
+        "token_rewards",
+        "kl holds each token's log pi / ref, and mask is false on the padding after a response. Padding earns 0.",
+        {
+            "responses of 3, 2 and 1 tokens": {
+                "scores": [1.0, 2.0, -3.0],
+                "kl": [[0.4, -0.2, 0.6], [1.0, 0.8, 9.0], [-0.4, 9.0, 9.0]],
+                "mask": _MASK,
+                "kl_coef": 0.5,
+            }
+        },
+        [
+            Mistake("The KL's sign is wrong, so leaving the reference would pay.", "-kl_coef", "kl_coef"),
+            Mistake("The mask is missing, so the padding pays for a KL.", "kl * mask", "kl"),
+            Mistake("The KL is not multiplied by kl_coef.", "kl_coef * kl", "kl"),
+            Mistake(
+                "The score goes to the last column, which is padding in a short response. Its length is mask.sum(1).",
+                "mask.sum(1) - 1]",
+                "-1]",
+            ),
+            Mistake("The score replaces the last token's KL. Add it instead.", "+= scores", "= scores"),
+            Mistake(
+                "Every token gets the score, so a longer response would earn more. Only the last one gets it.",
+                "rewards[torch.arange(len(scores)), mask.sum(1) - 1] += scores",
+                "rewards += scores[:, None] * mask",
+            ),
+        ],
+    ),
+    "dpo-loss": Exercise(
+        "dpo",
+        "preference_loss",
+        "Give PairLoss(loss, chosen_reward, rejected_reward) for DPO with config.beta. You may ignore other flags.",
+        {"three pairs": _PAIRS, "a pair that is ranked very wrongly": _PAIRS | {"chosen": [-4.0, -900.0, -2.5]}},
+        [
+            Mistake("The sign is wrong. The loss is minus the log-probability.", "PairLoss(loss", "PairLoss(-loss"),
+            Mistake(
+                "Chosen and rejected are swapped.", "chosen_ratio - rejected_ratio", "rejected_ratio - chosen_ratio"
+            ),
+            Mistake("The loss leaves out the reference.", "chosen_ratio - rejected_ratio", "chosen - rejected"),
+            Mistake(
+                "The reference's log-probs have the wrong sign. The log of a ratio is a difference.",
+                "chosen - ref_chosen\n    rejected_ratio = rejected - ref_rejected",
+                "chosen + ref_chosen\n    rejected_ratio = rejected + ref_rejected",
+            ),
+            Mistake("Beta is missing inside the sigmoid.", "(config.beta * logits, ", "(logits, "),
+            Mistake(
+                "You divide by the lengths. DPO compares whole answers, whose log-probs are sums.",
+                'config.loss in ("ipo", "simpo")',
+                "True",
+            ),
+            Mistake(
+                "The implicit rewards lack beta.",
+                "config.beta * chosen_ratio, config.beta * rejected_ratio",
+                "chosen_ratio, rejected_ratio",
+            ),
+            Mistake(
+                _LOG_OF_SIGMOID,
+                "sigmoid_loss(config.beta * logits, config.label_smoothing)",
+                "-(config.beta * logits).sigmoid().log()",
+            ),
+        ],
+        trained="chosen",
+    ),
+    "gae": Exercise(
+        "ppo",
+        "gae",
+        "Give each token's advantage, (B, T). Where mask is false, values holds nonsense and the advantage is 0.",
+        {
+            "responses of 3, 2 and 1 tokens": {
+                "rewards": [[0.1, -0.2, 1.0], [0.3, 2.0, 0.0], [-1.0, 0.0, 0.0]],
+                "values": [[0.5, 0.2, 0.8], [1.0, 1.5, 9.0], [0.4, 9.0, 9.0]],
+                "mask": _MASK,
+                "gamma": 0.9,
+                "gae_lambda": 0.5,
+            }
+        },
+        [
+            Mistake("The sign is wrong. An advantage is what came less what was expected.", "return ", "return -"),
+            Mistake(
+                "The mask is missing on the next value. After a response's last token it is 0, and not the padding's.",
+                "values[:, t] * mask[:, t]",
+                "values[:, t]",
+            ),
+            Mistake(
+                "The mask is missing on the advantage, so the padding's flows back into the response.",
+                "next_advantage) * mask[:, t]",
+                "next_advantage)",
+            ),
+            Mistake("The next value is not discounted by gamma.", "gamma * next_value", "next_value"),
+            Mistake("The next advantage needs gamma as well as lambda.", "gamma * gae_lambda", "gae_lambda"),
+            Mistake("The next advantage needs lambda as well as gamma.", "gamma * gae_lambda", "gamma"),
+            Mistake("You give delta alone. Add the next token's advantage to it.", "gamma * gae_lambda", "0"),
+            Mistake("Each advantage needs the next one, so loop from the last token to the first.", "reversed(", "("),
+            Mistake("Those are the returns. Take the values off them.", "return ", "return values * mask + "),
+        ],
+    ),
+    "clipped-loss": Exercise(
+        "ppo",
+        "policy_loss",
+        'Give {"policy_loss": each token\'s clipped loss}, with config.clip_range. Other keys are only for the log.',
+        {
+            "ratios below, inside and above the range": {
+                "logprobs": [[-1.5, -0.9, -0.5], [-1.5, -0.9, -0.5]],
+                "old_logprobs": [[-1.0, -1.0, -1.0], [-1.0, -1.0, -1.0]],
+                "advantages": [[2.0, 2.0, 2.0], [-1.0, -1.0, -1.0]],
+                "config": {"clip_range": 0.25},
+            }
+        },
+        [
+            Mistake("The sign is wrong. The loss is minus the objective.", "torch.maximum", "-torch.maximum"),
+            Mistake("You take the better of the two terms. Take the worse: the larger loss.", "maximum(", "minimum("),
+            Mistake("The ratio is upside down.", "logprobs - old_logprobs", "old_logprobs - logprobs"),
+            Mistake(
+                "You divide the log-probs. The ratio is exp of their difference.",
+                "log_ratio.exp()",
+                "logprobs / old_logprobs",
+            ),
+            Mistake("The exp is missing, so you clip the log of the ratio.", "log_ratio.exp()", "log_ratio"),
+            Mistake("Nothing is clipped.", "torch.maximum(plain, clipped)", "plain"),
+            Mistake(
+                "You keep only the clipped term, so a token that has moved the wrong way could never come back.",
+                "torch.maximum(plain, clipped)",
+                "clipped",
+            ),
+        ],
+        trained="logprobs",
+    ),
+}
+
+
+# Making and checking them
+
+
+def real_source(exercise: Exercise) -> str:
+    return (SCRIPTS / f"{exercise.script}.py").read_text("utf-8")
+
+
+def find_function(source: str, name: str) -> ast.FunctionDef:
+    return next(node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef) and node.name == name)
+
+
+def without_body(exercise: Exercise) -> str:
+    """The script, with the task in place of all that follows the function's docstring."""
+    source = real_source(exercise)
+    lines = source.splitlines(keepends=True)
+    function = find_function(source, exercise.function)
+    docstring = function.body[0]
+    task = textwrap.fill(f"YOUR TURN. {exercise.task}", 116, initial_indent="    # ", subsequent_indent="    # ")
+    gap = f"{task}\n    raise NotImplementedError\n"
+    return "".join([*lines[: docstring.end_lineno], gap, *lines[function.end_lineno :]])
+
+
+def load(path: Path) -> ModuleType:
+    """From its text. Python's cache of bytecode would miss a quick edit of one sign."""
+    module = sys.modules["exercise_script"] = ModuleType("exercise_script")  # dataclasses look their module up
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def with_mistakes(exercise: Exercise, script: ModuleType, mistakes: tuple[Mistake, ...]) -> Callable[..., Any]:
+    source = real_source(exercise)
+    code = ast.get_source_segment(source, find_function(source, exercise.function)) or ""
+    for mistake in mistakes:
+        code = code.replace(mistake.right, mistake.wrong)
+    names = vars(script).copy()
+    exec(code, names)
+    return names[exercise.function]
+
+
+def results_of(function: Callable[..., Any], case: Arguments, exercise: Exercise, script: ModuleType) -> dict[str, Any]:
+    """What is compared, by its name in a message."""
+    tensors = {name: torch.tensor(value) for name, value in case.items() if isinstance(value, list)}
+    config = {"config": script.Config(**case["config"])} if "config" in case else {}
+    if exercise.trained:
+        tensors[exercise.trained].requires_grad_()
+    copies = {name: tensor.clone() for name, tensor in tensors.items()}
+    given = function(**case | copies | config)
+
+    if isinstance(given, dict):
+        results = {"policy_loss": given.get("policy_loss")}
+    elif isinstance(given, tuple):
+        results = dict(zip(getattr(given, "_fields", ["result"]), given, strict=False))
+    else:
+        results = {"result": given}
+    loss = next(iter(results.values()), None)
+    if exercise.trained and isinstance(loss, Tensor) and loss.requires_grad:
+        loss.sum().backward()
+        results[f"gradient for {exercise.trained}"] = tensors[exercise.trained].grad
+    return results | {f"{name} after the call": copy for name, copy in copies.items()}  # the caller still needs them
+
+
+def first_difference(results: dict[str, Any], expected: dict[str, Tensor]) -> str | None:
+    for name, tensor in expected.items():
+        ours = results.get(name)
+        if not isinstance(ours, Tensor) or ours.shape != tensor.shape or ours.dtype != tensor.dtype:
+            return name
+        if not torch.allclose(ours, tensor, rtol=1e-3, atol=1e-5, equal_nan=True):
+            return name
+    return None
+
+
+def diagnose(results: dict[str, Any], case: Arguments, exercise: Exercise, script: ModuleType) -> list[str]:
+    """The advice for one usual mistake, or for two at once, that would give these results."""
+    for count in (1, 2):
+        for mistakes in itertools.combinations(exercise.mistakes, count):
+            mistaken = results_of(with_mistakes(exercise, script, mistakes), case, exercise, script)
+            if not first_difference(results, mistaken):
+                return [mistake.advice for mistake in mistakes]
+    return []
+
+
+def faults_of(function: Callable[..., Any], exercise: Exercise) -> list[str]:
+    """The lines of a report on the first case that it gets wrong. None if it is right."""
+    script = load(SCRIPTS / f"{exercise.script}.py")
+    for title, case in exercise.cases.items():
+        expected = results_of(getattr(script, exercise.function), case, exercise, script)
+        results = results_of(function, case, exercise, script)
+        if not (part := first_difference(results, expected)):
+            continue
+        lines = [f"Not yet. On {title}:", *(f"  {name} = {value}" for name, value in case.items())]
+        lines += [f"the {part} should be", f"{expected[part].detach()!r}", "and yours is", f"{results.get(part)!r}"]
+        if part.endswith("after the call"):
+            return [*lines, "You change an argument in place, and the caller still needs it."]
+        if part.startswith("gradient"):
+            return [*lines, "The values are right. Did a detach(), an item() or a new tensor cut off the gradient?"]
+        return lines + diagnose(results, case, exercise, script)
+    return []
+
+
+def file_for(name: Name) -> Path:
+    return Path(f"my_{name.replace('-', '_')}.py")
+
+
+def start(name: Name, /, file: Path | None = None) -> None:
+    """Write a copy of a script without the body of one function.
+
+    Args:
+        file: Where to write it. By default my_NAME.py.
+    """
+    exercise = EXERCISES[name]
+    file = file or file_for(name)
+    cli.copy_script(exercise.script, file)  # which never overwrites
+    file.write_text(without_body(exercise), "utf-8")
+    print(f"wrote {file}. Write the body of {exercise.function}, at YOUR TURN.\n{exercise.task}")
+
+
+def check(name: Name, /, file: Path | None = None) -> None:
+    """Compare your function with the real one. The exit status is 1 if they differ.
+
+    Args:
+        file: Your copy. By default my_NAME.py.
+    """
+    exercise = EXERCISES[name]
+    file = file or file_for(name)
+    if not file.is_file():
+        raise UserError(f"there is no {file}. Write it with `start {name}`, or name your copy with --file.")
+    if not (function := getattr(load(file), exercise.function, None)):
+        raise UserError(f"{file} has no function {exercise.function}. Is it the copy for another exercise?")
+    try:
+        faults = faults_of(function, exercise)
+    except NotImplementedError:
+        faults = [f"Not yet. {exercise.function} in {file} still raises NotImplementedError.", exercise.task]
+    if faults:
+        print("\n".join(faults))
+        sys.exit(1)
+    print(f"Right. Now train with it: python examples/answer_key.py {file}")
+
+
+if __name__ == "__main__":
+    try:
+        tyro.extras.subcommand_cli_from_dict({"start": start, "check": check}, description=__doc__)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
