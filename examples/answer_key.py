@@ -261,6 +261,7 @@ def prepare(table: Table, folder: Path, seed: int) -> list[str]:
     if table.algorithm == "distill":
         save_teacher(folder / "teacher", table, target)
         flags += ["--teacher", folder / "teacher"]
+    flags += ["--plain-kernels"]  # on rows this short, padding is faster than packing
     flags += ["--seed", seed, "--num-samples", 0, *FLAGS[table.algorithm].split()]
     return list(map(str, flags))
 

@@ -35,7 +35,7 @@ def main(steps: int = 10) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     policy = AutoModelForCausalLM.from_pretrained(MODEL)  # which comes with dropout off
     reference = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False)
-    optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, weight_decay=0.0)
+    optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
 
     for step in range(1, steps + 1):
         margins = []

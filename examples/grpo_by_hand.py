@@ -13,34 +13,37 @@ MODEL = "distilbert/distilgpt2"
 PROMPTS = ["The film was", "I went to the"]
 GROUP_SIZE = 8
 MAX_NEW_TOKENS = 8
-LEARNING_RATE = 5e-5
+LEARNING_RATE = 1e-4
 
 
 def reward(text: str) -> float:
     return text.count("e")
 
 
-@torch.no_grad()
-def sample(policy: PreTrainedModel, prompt: list[int], eos: int) -> list[list[int]]:
-    """A group of responses, each up to its first EOS token. With top_k=0, every token can be drawn."""
-    ids = torch.tensor([prompt] * GROUP_SIZE)
+def sample(policy: PreTrainedModel, prompt: Tensor, eos: int) -> Tensor:
+    """A response for each row of the prompt, padded with EOS tokens: (G, T). With top_k=0, any token can be drawn."""
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": MAX_NEW_TOKENS, "pad_token_id": eos}
-    rows = policy.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, len(prompt) :].tolist()
-    return [row[: row.index(eos) + 1] if eos in row else row for row in rows]
+    return policy.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[:, prompt.shape[1] :]
 
 
-def response_logprob(policy: PreTrainedModel, prompt: list[int], response: list[int]) -> Tensor:
-    """log pi(response | prompt). The logits at a position predict the token after it."""
-    logits = policy(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]  # (T, vocabulary)
-    return logits.log_softmax(-1)[range(len(response)), response].sum()
+def response_mask(responses: Tensor, eos: int) -> Tensor:
+    """True up to and including a response's first EOS token: (G, T)."""
+    is_eos = (responses == eos).long()
+    return is_eos.cumsum(1) - is_eos == 0
 
 
-def main(steps: int = 15) -> None:
+def token_logprobs(policy: PreTrainedModel, prompt: Tensor, responses: Tensor) -> Tensor:
+    """Each response token's log-prob: (G, T). The logits at a position predict the token after it."""
+    logits = policy(torch.cat([prompt, responses], dim=1)).logits[:, prompt.shape[1] - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, responses[..., None])[..., 0]
+
+
+def main(steps: int = 30) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     policy = AutoModelForCausalLM.from_pretrained(MODEL)  # which comes with dropout off
-    optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, weight_decay=0.0)
-    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
+    optimizer = torch.optim.AdamW(policy.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
+    prompts = [torch.tensor([tokenizer.encode(prompt)] * GROUP_SIZE) for prompt in PROMPTS]
 
     for step in range(1, steps + 1):
         groups = [sample(policy, prompt, tokenizer.eos_token_id) for prompt in prompts]
@@ -49,10 +52,11 @@ def main(steps: int = 15) -> None:
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std() + 1e-4)
 
         optimizer.zero_grad()
-        tokens = sum(len(response) for group in groups for response in group)
-        for prompt, group, group_advantages in zip(prompts, groups, advantages, strict=True):
-            logprobs = torch.stack([response_logprob(policy, prompt, response) for response in group])  # (G,)
-            loss = -(group_advantages * logprobs).sum() / tokens
+        masks = [response_mask(group, tokenizer.eos_token_id) for group in groups]
+        tokens = sum(mask.sum() for mask in masks)
+        for prompt, group, mask, advantage in zip(prompts, groups, masks, advantages, strict=True):
+            logprobs = (token_logprobs(policy, prompt, group) * mask).sum(1)  # (G,)
+            loss = -(advantage * logprobs).sum() / tokens
             loss.backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
         optimizer.step()

@@ -1,7 +1,7 @@
 """Train against a reward model until the true score falls, and draw both against the KL.
 
     python examples/reward_hacking.py
-    python examples/reward_hacking.py --kl-coef 1
+    python examples/reward_hacking.py --kl-coef 0.3
 
 The world is that of answer_key.py, where every answer fits in a table, so the picture is exact. The letter c stands for
 a compliment: one or two are welcome, and more are flattery. Flags that are not listed here go to grpo.py.
@@ -127,7 +127,7 @@ def main(config: Config, grpo_flags: list[str]) -> list[Point]:
     # 1. A reward model learns from labels on the starting model's answers.
     pairs = folder / "pairs.jsonl"
     pairs.write_text("".join(json.dumps(row) + "\n" for row in labelled_pairs(answers, ref)))
-    shared = ["--model", folder / "start", "--dataset", pairs, "--seed", config.seed]
+    shared = ["--model", folder / "start", "--dataset", pairs, "--seed", config.seed, "--plain-kernels"]
     train("reward.py", *shared, *REWARD_FLAGS.split(), "--output-dir", folder / "reward")
 
     # 2. GRPO trains against it.

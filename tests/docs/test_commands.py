@@ -26,7 +26,13 @@ from plainrlhf import cli, console, data
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 import records
 
-BLOCKS = {f"{page}-{index}": block for page in sorted(PAGES) for index, block in enumerate(blocks(page, "sh"))}
+_LESSONS = sorted(page for page in PAGES if re.match(r"course/\d", page))
+BLOCKS = {
+    f"{page}-{index}": block
+    for page in sorted(PAGES.keys() - _LESSONS)
+    for index, block in enumerate(blocks(page, "sh"))
+}
+BLOCKS["course"] = "".join(block for page in _LESSONS for block in blocks(page, "sh"))  # a lesson uses earlier runs
 _BASE = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-1b-deduped"]
 _CHAT = [f"Qwen/Qwen2.5-{size}" for size in ("0.5B", "0.5B-Instruct", "7B-Instruct", "Coder-0.5B")]
 _PROBLEMS = [{"question": f"What is {number} and 1?", "answer": f"#### {number + 1}"} for number in range(32)]
@@ -71,7 +77,7 @@ def stand_in_for_the_world(block):
         kit.train("dpo", lora_rank=2, save_every=1, output_dir="runs/mine")
         block += " --output-dir runs/mine"
     written = re.findall(r"--output-dir (\S+)", block)
-    for name in dict.fromkeys(re.findall(r"runs/[\w/]+", block)):
+    for name in dict.fromkeys(re.findall(r"runs/[\w/-]+", block)):
         if not name.startswith(tuple(written)) and not any(each.startswith(name) for each in written):
             shutil.copytree(kit.tiny(labels=int("reward" in name)), name)
     for name, folder in folders.items():
@@ -106,8 +112,10 @@ def run_line(line):
         assert commands
         for command in commands:
             run_line(command)
+    elif words[:2] == ["cp", "-r"]:
+        shutil.copytree(*words[2:])
     elif words[0] == "cp":
-        shutil.copytree(*words[-2:])
+        shutil.copy(kit.ROOT / words[1], words[2])
     elif words[0] == "plainrlhf":
         sys.argv = words
         cli.main()
