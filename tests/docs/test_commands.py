@@ -86,7 +86,7 @@ def stand_in_for_the_world(block):
     for name in re.findall(r"[ =](\w+\.jsonl)", block):
         kit.write_rows(next((rows for part, rows in _FILES.items() if part in name), _PAIRS), name)
     for name in re.findall(r"answer_key\.py (\w+\.py)", block):
-        shutil.copy(kit.ROOT / "grpo.py", name)
+        shutil.copy(kit.ROOT / ("grpo.py" if name == "mine.py" else name), name)
     Path("code.csv").write_text("prompt,chosen,rejected\nx =, (1),(1\n")
 
 
@@ -158,13 +158,15 @@ def finished(monkeypatch):
         return subprocess.CompletedProcess(command, 0, output.getvalue(), "")
 
     def load_dataset(name, *arguments, real=datasets.load_dataset, **options):
-        rows = _PROBLEMS if "gsm8k" in name else kit.CHATS[:16] if "ultra" in name else _PAIRS[:16]
+        problems = _PROBLEMS[24:] if options.get("split") == "test" else _PROBLEMS[:24]
+        rows = problems if "gsm8k" in name else kit.CHATS[:16] if "ultra" in name else _PAIRS[:16]
         return datasets.Dataset.from_list(rows) if "/" in name else real(name, *arguments, **options)
 
     monkeypatch.setattr(console, "parse", parse_short)
     monkeypatch.setattr(subprocess, "run", run_here)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(sys, "argv", ["python"])
+    monkeypatch.setenv("PYTHONPATH", str(kit.ROOT))  # a reader runs them in the checkout
     monkeypatch.setattr(records, "RESULTS", shutil.copytree(records.RESULTS, Path("results")))
     monkeypatch.setattr(records, "FIGURES", Path())
     return configs
