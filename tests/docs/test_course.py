@@ -90,6 +90,7 @@ def test_the_notebook_trains_draws_and_compares(monkeypatch):
     notebook = nbformat.read(kit.ROOT / "examples" / "quickstart.ipynb", 4)
     nbformat.validate(notebook)
     stand_in_for_the_world("")
+    Path("examples").unlink()  # as on Colab, where the package's own files are found
     monkeypatch.setenv("PYTHONPATH", str(kit.ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(Path("ipython").resolve()))
     nbclient.execute(notebook, skip_cells_with_tag="install", timeout=300)
@@ -97,6 +98,7 @@ def test_the_notebook_trains_draws_and_compares(monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)
     assert "⟦" in printed and "error:" not in printed and "Traceback" not in printed
+    assert "taking the rows that runs/notebook held out" in printed
     curves, report = (output.data for output in outputs if output.output_type == "execute_result")
     assert "image/png" in curves and "runs/notebook" in report["text/html"]
     assert not kit.same_weights("runs/notebook", kit.tiny(longest=2048))
