@@ -77,7 +77,7 @@ def test_a_reward_function_gets_a_column_under_the_name_that_it_asks_for(name):
     Path("r.py").write_text(f"def truth({name}): return [float(each) for each in {name}]")
     flags = {"dataset": [{"prompt": [USER], "reward_model": {"ground_truth": "5"}}], "reward_fn": "r.py:truth"}
     for dry_run in (True, False):
-        with pytest.raises(UserError, match=rf"reward_model.ground_truth. Name it with: --columns {name}=COLUMN"):
+        with pytest.raises(UserError, match=rf"reward_model.ground_truth. Name it with --columns {name}=COLUMN"):
             kit.train("grpo", dry_run=dry_run, **flags)
     assert kit.train("grpo", columns=f"{name}=reward_model.ground_truth", **flags)[0]["score"] == 5
 

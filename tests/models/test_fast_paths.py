@@ -81,14 +81,14 @@ def test_sampling_folds_lora_in_and_leaves_the_model_as_it_was(kind):
     assert models.sampler_gap(batch, policy(batch) + 0.5)["sampler_gap"] == pytest.approx(0.5)
 
 
-def test_the_work_to_launch_does_not_grow_and_only_results_are_waited_for():
+def test_the_work_to_launch_does_not_grow_and_only_results_need_a_host_sync():
     policy = kit.load_policy(kit.tiny("qwen2"))
     few, many = (
         common.collate([Tokens.join([row, 5], [6, end]) for row in range(n) for end in (7, 8)]) for n in (2, 20)
     )
     assert counts.operations(policy, few)[0] == counts.operations(policy, many)[0]
-    assert counts.waits_in_a_pass(policy, many) == 1
-    assert counts.waits_in_sampling(policy, 64) == 1 + 64 // 16 + 2  # the first tokens, the checks, and the two results
+    assert counts.syncs_in_a_pass(policy, many) == 1
+    assert counts.syncs_in_sampling(policy, 64) == 1 + 64 // 16 + 2  # the first tokens, the checks, and the two results
 
 
 def test_a_group_shares_its_prompt_and_a_single_update_takes_one_pass():

@@ -119,14 +119,14 @@ def test_a_report_sets_edited_data_aside_and_a_failed_one_leaves_the_last_whole(
     results(seed=1, **flags)
     assert contents("report/set-aside") == {Path("1-best.jsonl"): b"mine"}
 
-    def cut_short(path, *arguments, write=Path.write_text, **options):
+    def cut_short(path, *arguments, write=Path.write_bytes, **options):
         if path.name == "report.html":
-            write(path, "<")
+            write(path, b"<")
             no_space()
         write(path, *arguments, **options)
 
     before = contents("report")
-    monkeypatch.setattr(Path, "write_text", cut_short)
+    monkeypatch.setattr(Path, "write_bytes", cut_short)
     with pytest.raises(UserError, match="No space left"):
         results(seed=2, **flags)
     assert contents("report") == before

@@ -1,5 +1,6 @@
 """Reward functions are users' code. Whatever one does, the run keeps its last whole step."""
 
+import collections
 import math
 import os
 import signal
@@ -100,7 +101,8 @@ def test_trls_state_and_logging_hooks():
     assert [(line["score"], line["found"], line["reward/loss"]) for line in metrics] == [(2, 0.5, 99), (12, 0.5, 99)]
     samples = kit.read_rows("run/samples.jsonl")
     assert all(row["shouted"] == row["completion"].upper() for row in samples)
-    assert len({(row["step"], row["prompt"]) for row in samples}) == len(samples) == 4
+    shown = collections.Counter((row["step"], row["prompt"]) for row in samples)
+    assert list(shown.values()) == [4, 1, 4, 1]  # at each step a whole group, and one answer to the other prompt
 
 
 def test_think_tags_that_are_special_tokens_reach_the_function(monkeypatch):
