@@ -58,14 +58,14 @@ class Config:
     metric: str = ""
     """What to compare, from the last evaluation, as in: accuracy, score, eval/loss."""
     better: Literal["higher", "lower"] | None = None
-    """By default lower for a loss, a perplexity, a KL or a drift, and higher for the rest."""
+    """By default lower for a loss, a perplexity, a KL, a drift or an error, and higher for the rest."""
     output_dir: str | None = None
     """Gets the runs, report.json and curves.png. The same command goes on there after a stop."""
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
         if self.better is None:
-            self.better = "lower" if re.search(r"loss|nll|perplexity|drift|(\b|_)kl\b", self.metric) else "higher"
+            self.better = "lower" if runtime.is_lower_better(self.metric) else "higher"
 
 
 # The statistics

@@ -21,6 +21,7 @@ compare.py reads run folders with `model_in`, `metrics_of` and `past_runs`, and 
 
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._flags import Flags
+from plainrlhf.runtime._health import is_lower_better
 from plainrlhf.runtime._optimizers import OnShards, Optimizers, learning_rates
 from plainrlhf.runtime._past_runs import metrics_of, model_in, past_runs
 from plainrlhf.runtime._record import with_earlier_defaults
@@ -34,6 +35,7 @@ __all__ = [
     "Optimizers",
     "ReportFolder",
     "TrainingRun",
+    "is_lower_better",
     "learning_rates",
     "metrics_of",
     "model_in",

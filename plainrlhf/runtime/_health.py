@@ -54,9 +54,13 @@ def eval_key(metric: str, line: Line) -> str | None:
     return next(iter(exact + of_a_set), None)
 
 
+def is_lower_better(metric: str) -> bool:
+    return bool(re.search(_LOWER_IS_BETTER, metric))
+
+
 def merit(key: str, value: float) -> float:
     """Higher is better."""
-    return -value if re.search(_LOWER_IS_BETTER, key) else value
+    return -value if is_lower_better(key) else value
 
 
 def warn_if_past_its_best(lines: list[Json], metric: str | None) -> None:

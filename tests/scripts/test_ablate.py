@@ -57,6 +57,12 @@ def test_the_same_difference_on_every_seed_counts_as_signs(gain, seeds, better, 
     assert verdict in ablate.verdict(ablate.paired_difference(np.full(seeds, float(gain)), np.zeros(seeds), 1), better)
 
 
+def test_a_metrics_last_word_says_which_way_is_better():
+    lower = ["eval/loss", "chosen_nll", "approx_kl", "chosen_drift", "perplexity", "error"]
+    higher = ["accuracy", "score", "reward/glossary", "reward/lossless"]
+    assert [metric for metric in lower + higher if ablate.Config(metric=metric).better == "lower"] == lower
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """Runs go on in this process, since an import takes longer than a tiny run. Gives their commands."""
