@@ -11,7 +11,6 @@ Shapes: B episodes, G of them in a group, T sampled tokens in the longest episod
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -241,10 +240,11 @@ def play(
 def log_episodes(
     episodes: list[Episode],
     rows: list[dict[str, Any]],
-    shown: Iterable[int],
+    shown_rows: int,
     tokenizer: data.Tokenizer,
     run: runtime.TrainingRun,
 ) -> None:
+    """The samples are the first row's whole group, and one episode of each other row that is shown."""
     if not all(each.turns for each in episodes):
         run.warn_once(_NO_ROOM)
     played = [each for each in episodes if each.turns]
@@ -252,12 +252,19 @@ def log_episodes(
     run.log({"ended": [each.is_done for each in played], "length": [sum(each.tokens.scored) for each in played]})
     for name in dict.fromkeys(name for each in played for name in each.metrics):
         run.log({name: [each.metrics.get(name, math.nan) for each in played]})
+
+    group_size = len(episodes) // len(rows)
     samples = []
-    for index in shown:
-        if (episode := episodes[index]).turns:
-            sample: dict[str, Any] = {"prompt": tokenizer.decode(episode.tokens.prompt)}
-            sample |= {"completion": tokenizer.decode(episode.tokens.answer), "score": episode.score}
-            samples.append(episode.metrics | sample | {"columns": rows[index * len(rows) // len(episodes)]})
+    for index, episode in enumerate(episodes[: shown_rows * group_size]):
+        row, member = divmod(index, group_size)
+        if episode.turns and (row == 0 or member == 0):
+            sample = {
+                "prompt": tokenizer.decode(episode.tokens.prompt),
+                "completion": tokenizer.decode(episode.tokens.answer),
+                "score": episode.score,
+                "columns": rows[row],
+            }
+            samples.append(episode.metrics | sample)
     run.log_samples(samples, show=1)
 
 
@@ -371,7 +378,7 @@ def main(config: Config) -> None:
                 for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
                     openings = environments.reset(rows[start : start + config.batch_size])
                     episodes += play(learner, environments, openings, train.max_length, config)
-                log_episodes(episodes, rows, range(len(episodes)), tokenizer, run)
+                log_episodes(episodes, rows, len(rows), tokenizer, run)
         run.save_if_best()
 
     if run.step == 0:
@@ -386,9 +393,7 @@ def main(config: Config) -> None:
             # 1 and 2. Sample and score, turn by turn.
             openings = environments.reset(rows, config.group_size)
             episodes = play(learner, environments, openings, train.max_length, config)
-            firsts = range(0, len(episodes), config.group_size)[: run.flags.num_samples]
-            shown = [*range(config.group_size), *firsts[1:]] if firsts else []  # a whole group, and one of each other
-            log_episodes(episodes, rows, shown, tokenizer, run)
+            log_episodes(episodes, rows, run.flags.num_samples, tokenizer, run)
 
             scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
             if scores.isfinite().any():

@@ -94,7 +94,7 @@ class Config:
 # The statistics
 
 
-class Rate(NamedTuple):
+class Estimate(NamedTuple):
     value: float
     interval: list[float] | None  # 95%
 
@@ -107,13 +107,13 @@ def wins(difference: Tensor) -> Tensor:
     return (difference.sign() + 1).where(~difference.isnan(), math.nan) / 2
 
 
-def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Rate:
+def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Estimate:
     """The mean by weights that sum to 1. A prompt's outcomes go together, and so count as one draw.
 
     Two prompts won and two lost are added (Agresti and Coull 1998), or a few that all agree would give certainty.
     """
     if not len(outcomes):
-        return Rate(math.nan, None)
+        return Estimate(math.nan, None)
     _, prompts = prompt_of.unique(return_inverse=True)
     won = prompts.bincount(weights * outcomes)  # (P,)
     weight = prompts.bincount(weights)  # (P,)
@@ -126,21 +126,21 @@ def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Rate:
     margin = 1.96 * ((won - centre * weight).norm() / weight.sum()).item()
     low = max(min(centre - margin, rate), 0.0)
     high = min(max(centre + margin, rate), 1.0)
-    return Rate(rate, [low, high])
+    return Estimate(rate, [low, high])
 
 
-def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> Rate:
+def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> Estimate:
     known = ~outcomes.isnan()
     outcomes = outcomes[known].double()
     return weighted_rate(outcomes, torch.ones_like(outcomes) / len(outcomes), prompt_of[known])
 
 
-def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> Rate:
+def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> Estimate:
     """Where a fit of the outcomes to which answer is longer, and by how much, passes through equal lengths."""
     known = ~outcomes.isnan()
     extra = extra_length[known].double()
     if not len(extra) or extra.min() > 0 or extra.max() < 0:
-        return Rate(math.nan, None)  # one side is always the longer, so length and merit cannot be told apart
+        return Estimate(math.nan, None)  # one side is always the longer, so length and merit cannot be told apart
     features = [torch.ones_like(extra), extra.sign()]
     if len(extra.unique()) > 3:
         features.append(extra)
@@ -148,17 +148,17 @@ def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tens
     return weighted_rate(outcomes[known].double(), weights, prompt_of[known])
 
 
-def mean_with_interval(values: Tensor) -> Rate:
+def mean_with_interval(values: Tensor) -> Estimate:
     """Of (P, N), by Student's t. A prompt's answers go together, and so count as one draw."""
     from scipy import stats
 
     means = values.double().nanmean(1)
     means = means[~means.isnan()]  # (P,)
     if len(means) < 2:
-        return Rate(means.mean().item(), None)
+        return Estimate(means.mean().item(), None)
     mean = means.mean().item()
     margin = float(stats.t.ppf(0.975, len(means) - 1)) * means.std().item() / math.sqrt(len(means))
-    return Rate(mean, [mean - margin, mean + margin])
+    return Estimate(mean, [mean - margin, mean + margin])
 
 
 def equal_groups(scores: Tensor) -> float:
@@ -328,9 +328,8 @@ def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
         outcomes = wins(ours.score - first.score)  # (P, N)
         prompt_of = torch.arange(len(outcomes))[:, None].expand_as(outcomes)
         figures |= rate_with_interval(outcomes, prompt_of).named("win_rate")
-        figures |= rate_at_equal_length(outcomes, ours.length - first.length, prompt_of).named(
-            "win_rate_at_equal_length"
-        )
+        extra_length = ours.length - first.length
+        figures |= rate_at_equal_length(outcomes, extra_length, prompt_of).named("win_rate_at_equal_length")
     if config.best_of > 1:
         figures["equal_groups"] = equal_groups(ours.score)
         scores = ours.score[ours.score.isfinite().all(1)]
@@ -751,17 +750,18 @@ def main(config: Config) -> None:
     prompts: list[Prompt] = []
     pairs = tasks = rewards = None
     if policies:
-        tokenizer = tokenizers[policies[0]]
+        first_tokenizer = tokenizers[policies[0]]
         # This also lends a chat template to a tokenizer that needs one.
         formatted = data.formatted_for(readers, runs, source)
         if has_env:
-            tasks = data.tasks_to_judge(formatted, tokenizer, guarded)
+            tasks = data.tasks_to_judge(formatted, first_tokenizer, guarded)
+            prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]  # for the report
         elif config.max_new_tokens:
-            prompts = data.prompts_to_judge(formatted, tokenizer, guarded, config.max_new_tokens)
+            prompts = data.prompts_to_judge(formatted, first_tokenizer, guarded, config.max_new_tokens)
         if has_pairs:
-            pairs = data.pairs_to_judge(formatted, tokenizer, guarded)
+            pairs = data.pairs_to_judge(formatted, first_tokenizer, guarded)
         if config.has_reward and not has_env:
-            rewards = scoring.Rewards(config.rewards, flags[0], tokenizer, workers)
+            rewards = scoring.Rewards(config.rewards, flags[0], first_tokenizer, workers)
 
     # 3. Judge each model. Only the reference and the reward model stay in memory beside it.
     judged = []
@@ -774,14 +774,12 @@ def main(config: Config) -> None:
         figures: Figures = {"name": name}
         answers = None
         if index in policies:
-            first_tokenizer = tokenizers[policies[0]]
             if tasks:
                 environments = scoring.Environments(config.environment, formatted, tokenizer, workers)
                 scoring.check_environment(environments, [tasks], workers, calls_it=False)
             policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
             reference = reference or policy
             if tasks:
-                prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]
                 answers = play(policy, reference, environments, tasks, config, workers)
             elif prompts:
                 own_prompts = prompts

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-INSTRUCTION = (
-    'Let\'s think step by step and output the final answer after "####".'  # verl's, so that the figures compare
-)
+# verl's, so that the figures compare.
+INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 
 def as_in_verl(row: dict[str, Any]) -> dict[str, Any]:

@@ -36,27 +36,29 @@ def check(
     """Each set must have the columns that they ask for. If it `calls_them`, it shows what stock answers earn."""
     needs = {label: names - _OURS for label, names in functions.needs().items()}
     functions.columns = set().union(*needs.values())
-    for dataset in datasets if needs else []:
+    if not needs:
+        return
+    for dataset in datasets:
         rows = dataset.first_rows(_ROWS)
         for label, needed in needs.items():
             _check_columns(label, needed, dataset, rows[0][1].columns)
-        if not (calls_them and workers.is_main):
-            continue
-        tokenizer = dataset.tokenizer
+        if calls_them and workers.is_main:
+            trials = []
+            for where, prompt in rows:
+                score = functools.partial(_function_scores, functions, dataset.tokenizer, group_size, prompt)
+                trials.append(_Trial(where, _as_text(prompt.text), prompt.columns, score))
+            _try_stock_answers(trials, functions.names[-len(needs) :], functions.columns, dataset)
 
-        def score(prompt: Prompt, responses: list[list[int]], tokenizer: data.Tokenizer = tokenizer) -> Tensor:
-            whole_groups = math.ceil(len(responses) / group_size) * group_size  # as a step has them
-            batch = list(itertools.islice(itertools.cycle(responses), whole_groups))
-            reply = _rewards.ask(functions, tokenizer, [prompt] * len(batch), batch, {"max_steps": 1, "epoch": 0.0})
-            if reply.failure:
-                raise reply.failure
-            return torch.stack(reply.scores)[:, : len(responses)]
 
-        trials = [
-            _Trial(where, _as_text(prompt.text), prompt.columns, functools.partial(score, prompt))
-            for where, prompt in rows
-        ]
-        _try_stock_answers(trials, functions.names[-len(needs) :], functions.columns, dataset)
+def _function_scores(
+    functions: Functions, tokenizer: data.Tokenizer, group_size: int, prompt: Prompt, responses: list[list[int]]
+) -> Tensor:
+    whole_groups = math.ceil(len(responses) / group_size) * group_size  # as a step has them
+    batch = list(itertools.islice(itertools.cycle(responses), whole_groups))
+    reply = _rewards.ask(functions, tokenizer, [prompt] * len(batch), batch, {"max_steps": 1, "epoch": 0.0})
+    if reply.failure:
+        raise reply.failure
+    return torch.stack(reply.scores)[:, : len(responses)]
 
 
 def check_environment(
