@@ -10,11 +10,9 @@ import pytest
 
 from plainrlhf import console
 
-STORED = kit.ROOT / "tests/fixtures/516d416"
 
-
-def unpack(script):
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+def unpack(script, release="516d416"):
+    shutil.copytree(kit.ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
     record = Path(script, "run/run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
 
@@ -54,3 +52,16 @@ def test_one_of_the_first_release_does_too(case):
         expected.pop("seconds", None)
         assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert kit.weights(flags["output_dir"])
+
+
+@pytest.mark.parametrize("repeats_the_command", [True, False])
+@pytest.mark.parametrize("script", ["ppo", "dpo", "grpo"])
+def test_one_of_d846b40_does_too(script, repeats_the_command):
+    unpack(script, "d846b40")
+    words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
+    with kit.gradients() as updates:
+        metrics = resume(script, *words)
+    assert len(updates) == (8 if script == "ppo" else 2)
+    for line, expected in zip(metrics, kit.read_rows(f"{script}/expected_metrics.jsonl"), strict=True):
+        expected = {name: value for name, value in expected.items() if name != "seconds" and value is not None}
+        assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
