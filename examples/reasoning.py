@@ -2,18 +2,30 @@
 
 python examples/reasoning.py chain_sum --settings '{"max_terms": 2, "min_digits": 2, "max_digits": 2}'
 python grpo.py --config examples/reasoning.toml
+
+Some verifiers hand a reply to `eval`. So they all work in a process of their own, with a time limit, where Python
+refuses to evaluate anything but literals and arithmetic.
 """
 
 import functools
 import json
+import random
+import re
+import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import tyro
 
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the checkout
+
 from plainrlhf import console
 from plainrlhf.console import Count, UserError
+from plainrlhf.examples import checker
 
 try:
     import reasoning_gym
@@ -21,7 +33,13 @@ try:
 except ImportError:
     raise UserError(f"{__file__} needs reasoning-gym: pip install reasoning-gym") from None
 
+SECONDS_PER_REPLY = 5  # a reply that takes longer to check, such as 9**9**9**9, scores 0
+
 _TRIES = 20  # for each problem, since a small task repeats itself
+_BLOCK = 500  # problems in one of reasoning-gym's data sets. Some tasks make all of theirs at once
+# The names that an expression may use: variables, elementary functions, and those that sympy's parser adds.
+_ARITHMETIC = re.compile(r"[a-zA-Z]|a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|Abs|Integer|Float|Symbol|sympy")
+_CHECKER = checker.Checker(__file__)
 
 
 @dataclass
@@ -37,13 +55,70 @@ class Config:
     """A new folder, for train.jsonl and test.jsonl."""
 
 
-@functools.cache
-def problems(task: str, settings: str) -> Any:
-    """Each follows from its index, so a row need not hold all that the verifier reads."""
+class Checked(NamedTuple):
+    """A problem, and a reply's score. All are None if the time ran out."""
+
+    question: str | None = None
+    answer: object = None
+    score: float | None = None  # also None if the reply was refused
+
+
+@functools.lru_cache(64)
+def _block(task: str, settings: str, start: int) -> Any:
     try:
-        return reasoning_gym.create_dataset(task, **{"seed": 0, "size": 2**31} | json.loads(settings))
-    except (ValueError, TypeError, AssertionError) as error:
+        own = json.loads(settings)
+        return reasoning_gym.create_dataset(task, **own | {"seed": own.get("seed", 0) + start, "size": _BLOCK})
+    except (ValueError, TypeError, AssertionError, AttributeError) as error:
         raise UserError(f"reasoning-gym cannot make {task} with the settings {settings}: {error}") from None
+
+
+@functools.lru_cache(64)
+def _entry(task: str, settings: str, index: int) -> dict[str, Any]:
+    """Each follows from its index, so a row need not hold all that the verifier reads."""
+    random.seed(index)  # some tasks draw from the global generator
+    return _block(task, settings, index - index % _BLOCK)[index % _BLOCK]
+
+
+class _OnlyArithmetic:
+    """An audit hook (PEP 578). Python calls it before it evaluates any code, whichever library asks."""
+
+    is_on = False
+    has_refused = False
+
+    def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self.is_on and event == "exec" and not _is_arithmetic(arguments[0]) and not _is_importing():
+            self.has_refused = True  # since a verifier may catch the error
+            raise ValueError("not arithmetic")
+
+
+def _is_arithmetic(code: CodeType) -> bool:
+    has_function = any(isinstance(constant, CodeType) for constant in code.co_consts)
+    return not has_function and all(map(_ARITHMETIC.fullmatch, code.co_names))
+
+
+def _is_importing() -> bool:
+    """Only a verifier can have started that: arithmetic imports nothing."""
+    return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in traceback.walk_stack(None))
+
+
+def _check(hook: _OnlyArithmetic, task: str, settings: str, index: int, reply: str, seconds: float) -> Checked:
+    """In the checker's process."""
+    entry = _entry(task, settings, index)
+    verifier = _block(task, settings, index - index % _BLOCK).score_answer
+    with checker.limited(seconds):
+        answer = extract_answer(reply) or reply.strip().partition("\n")[0]
+        hook.is_on = True
+        hook.has_refused = False
+        try:
+            score = float(verifier(answer, entry))
+        except Exception:  # some verifiers count on a well-formed answer
+            score = 0.0
+        hook.is_on = False
+    return Checked(entry["question"], entry["answer"], None if hook.has_refused else score)
+
+
+def checked(task: str, settings: str, index: int, reply: str = "") -> Checked:
+    return Checked(*_CHECKER.ask(task, settings, index, reply, SECONDS_PER_REPLY) or ())
 
 
 def verified(
@@ -51,26 +126,32 @@ def verified(
 ) -> list[float]:
     """The verifier's score, from 0 to 1, for what stands in <answer> tags, or else for the reply's first line."""
     scores = []
-    for completion, prompt, *source, number in zip(completions, prompts, task, settings, index, strict=True):
+    for completion, prompt, name, own_settings, number in zip(completions, prompts, task, settings, index, strict=True):
         reply = completion if isinstance(completion, str) else completion[-1]["content"]
-        dataset = problems(*source)
-        entry = dataset[number]
-        if entry["question"] != (prompt if isinstance(prompt, str) else prompt[-1]["content"]):
+        asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        question, _, score = checked(name, own_settings, number, reply)
+        if question not in (None, asked):
             raise ValueError("reasoning-gym now makes another problem than this row's. Write the problems again.")
-        scores.append(dataset.score_answer(extract_answer(reply) or reply.strip().partition("\n")[0], entry))
+        scores.append(score or 0.0)
     log_metric("solved", scores.count(1.0) / len(scores))
     return scores
 
 
 def main(config: Config) -> None:
     console.check_ranges(config)
-    dataset = problems(config.task, config.settings)
+    _block(config.task, config.settings, 0)  # a mistake in either shows here, and not in the checker's process
+    own_answer = f"<answer>{checked(config.task, config.settings, 0).answer}</answer>"
+    if checked(config.task, config.settings, 0, own_answer).score is None:
+        raise UserError(f"The verifier of {config.task} would run replies as code, or is too slow. Take another task.")
+    if checked(config.task, config.settings, 0, "No idea.").score == 1:
+        raise UserError(f"The verifier of {config.task} gives any reply the full score. Take another task.")
+
     wanted = config.test_size + config.train_size
-    rows: dict[str, dict[str, object]] = {}
+    rows: dict[str | None, dict[str, object]] = {}
     for index in range(_TRIES * wanted):
-        entry = dataset[index]
-        row = {"question": entry["question"], "answer": entry["answer"]}
-        rows.setdefault(entry["question"], row | {"task": config.task, "settings": config.settings, "index": index})
+        question, answer, _ = checked(config.task, config.settings, index)
+        row = {"question": question, "answer": answer, "task": config.task, "settings": config.settings, "index": index}
+        rows.setdefault(question, row)
         if len(rows) == wanted:
             break
     else:
@@ -79,11 +160,15 @@ def main(config: Config) -> None:
     if any(config.output_dir.glob("*")):
         raise UserError(f"{config.output_dir} is not empty. Choose another --output-dir.")
     config.output_dir.mkdir(parents=True, exist_ok=True)
-    lines = [json.dumps(row, default=str) + "\n" for row in rows.values()]
+    lines = [json.dumps(row) + "\n" for row in rows.values()]
     (config.output_dir / "test.jsonl").write_text("".join(lines[: config.test_size]))
     (config.output_dir / "train.jsonl").write_text("".join(lines[config.test_size :]))
     console.say(f"wrote {config.train_size:,} problems, and {config.test_size:,} to hold out, to {config.output_dir}")
 
 
 if __name__ == "__main__":
-    console.launch(main, Config)
+    if sys.argv[1:] == [checker.SERVE]:
+        sys.addaudithook(only_arithmetic := _OnlyArithmetic())
+        checker.serve(functools.partial(_check, only_arithmetic))
+    else:
+        console.launch(main, Config)

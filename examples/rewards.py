@@ -3,23 +3,16 @@
 Each gets a batch by keyword, and gives a number for each completion, or None where it does not apply.
 """
 
-import contextlib
-import faulthandler
 import importlib.util
-import json
 import logging
-import os
 import re
-import signal
-import subprocess
-import sys
-import threading
 from decimal import Decimal
 from typing import Any
 
-if not importlib.util.find_spec("math_verify"):
-    from plainrlhf.console import UserError
+from plainrlhf.console import UserError
+from plainrlhf.examples import checker
 
+if not importlib.util.find_spec("math_verify"):
     raise UserError(f"{__file__} needs math-verify: pip install math-verify")
 
 SECONDS_PER_ANSWER = 5  # an answer that takes longer to check, such as 9^9^9^9, is wrong
@@ -44,7 +37,8 @@ def maths(
             scores.append(None)
         else:
             reply = _after_thinking(_text(completion), prompt)
-            scores.append(float(_CHECKER.are_equal(_as_solution(right), _with_marked_number_boxed(reply))))
+            is_right = _CHECKER.ask(_as_solution(right), _with_marked_number_boxed(reply), SECONDS_PER_ANSWER)
+            scores.append(float(bool(is_right)))
     return scores
 
 
@@ -82,54 +76,19 @@ def _as_solution(answer: Any) -> str:
     return text if is_sentence or "\\boxed" in text else f"\\boxed{{{text}}}"
 
 
-class _Checker:
-    """math-verify in a process of its own. Its time limit is a signal, which no thread gets and no huge power heeds."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
-
-    def are_equal(self, solution: str, reply: str) -> bool:
-        with self._lock:
-            process = self._process or self._start()
-            assert process.stdin and process.stdout
-            self._process = None  # until it has answered, so that a late verdict is never taken for the next one
-            print(json.dumps([solution, reply, SECONDS_PER_ANSWER]), file=process.stdin, flush=True)
-            if verdict := process.stdout.readline():
-                self._process = process
-                return json.loads(verdict)
-            process.communicate()  # it ran out of time
-            return False
-
-    @staticmethod
-    def _start() -> subprocess.Popen[str]:
-        command = [sys.executable, "-P", __file__]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        if not (process.stdout and process.stdout.readline()):
-            raise RuntimeError("math-verify did not start")
-        return process
-
-
-def _serve() -> None:
-    """The checker's process: a verdict for each line, until its parent ends."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # a run that is stopped still finishes its step
-        signal.signal(number, signal.SIG_IGN)
+def _are_equal(solution: str, reply: str, seconds: float) -> bool:
+    """In the checker's process."""
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
-    logging.disable()
     places = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
-    parse("\\boxed{x + 1}", places, parsing_timeout=None)  # the first parse is slow
-    print("ready", flush=True)
-    with open(os.devnull, "w") as nowhere, contextlib.suppress(BrokenPipeError):
-        for solution, reply, seconds in map(json.loads, sys.stdin):
-            faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
-            right, given = (parse(text, places, parsing_timeout=None) for text in (solution, reply))
-            is_equal = verify(right, given, timeout_seconds=None)
-            faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(is_equal), flush=True)
+    with checker.limited(seconds):
+        right, given = (parse(text, places, parsing_timeout=None) for text in (solution, reply))
+        return verify(right, given, timeout_seconds=None)
 
 
-_CHECKER = _Checker()
+_CHECKER = checker.Checker(__file__)
 
 if __name__ == "__main__":
-    _serve()
+    logging.disable()
+    _are_equal("\\boxed{x + 1}", "", seconds=600)  # the first parse is slow
+    checker.serve(_are_equal)

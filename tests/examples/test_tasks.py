@@ -15,6 +15,7 @@ from pathlib import Path
 
 import kit
 import pytest
+import reasoning_gym
 
 from plainrlhf.console import UserError
 
@@ -46,6 +47,45 @@ def test_a_tasks_own_verifier_scores_and_no_held_out_problem_is_trained(task, se
     assert max(scores(lambda row: "No idea")) < 0.1
     with pytest.raises(UserError, match="not empty"):
         reasoning.main(reasoning.Config(task, settings, train_size=1, test_size=1, output_dir=Path("rows")))
+
+
+def scores_of(reasoning, task, replies):
+    count = len(replies)
+    question = reasoning.checked(task, "{}", 0).question
+    return reasoning.verified(replies, [question] * count, [task] * count, ["{}"] * count, [0] * count, lambda *_: None)
+
+
+@pytest.mark.xdist_group("reasoning")
+@pytest.mark.parametrize("task", sorted(reasoning_gym.factory.DATASETS.keys() - {"composite"}))
+def test_no_task_runs_a_reply_and_each_accepts_its_own_answer(task):
+    reasoning = importlib.import_module("plainrlhf.examples.reasoning")
+    opening = f"open({str(Path('made').resolve())!r},'w')"
+    replies = [opening, f"[{opening} for _ in [1]]", f'sin("{opening}")', f"(lambda: {opening})()", "().__class__"]
+    scores = scores_of(reasoning, task, replies)
+    assert not Path("made").exists()
+    assert max(scores) < 0.3 or task == "game_of_life_halting"  # which is refused, below
+    if (answer := reasoning.checked(task, "{}", 0).answer) is not None:
+        assert scores_of(reasoning, task, [f"<answer>{answer}</answer>"]) == [1]
+
+
+def test_a_task_is_refused_if_its_verifier_accepts_anything():
+    reasoning = importlib.import_module("plainrlhf.examples.reasoning")
+    with pytest.raises(UserError, match="any reply the full score"):
+        reasoning.main(reasoning.Config("game_of_life_halting"))
+
+
+@pytest.mark.parametrize("task", ["countdown", "n_queens"])
+def test_code_and_replies_that_would_hang_or_fill_the_memory_score_0(task, monkeypatch):
+    reasoning = importlib.import_module("plainrlhf.examples.reasoning")
+    monkeypatch.setattr(reasoning, "SECONDS_PER_REPLY", 2)
+    right = f"<answer>{reasoning.checked(task, '{}', 0).answer}</answer>"
+    scores = scores_of(reasoning, task, ["open('x','w')", "9**9**9**9", "[0]*10**10", right])
+    assert scores == [0, 0, pytest.approx(0, abs=0.01), 1]
+
+
+def test_the_problems_are_written_from_the_checkout():
+    done = kit.python(kit.ROOT / "examples/reasoning.py", "list_functions", "--train-size", 5, "--test-size", 2)
+    assert len(kit.read_rows("runs/reasoning-data/train.jsonl")) == 5, done.stderr
 
 
 class Server(http.server.BaseHTTPRequestHandler):
