@@ -247,8 +247,7 @@ def curve(arm: Arm, seed: int, metric: str) -> Curve:
     """A bare name means that of the evaluation, if there is one, and with several sets the first's."""
     lines = runtime.metrics_of(str(arm.run_folder(seed)))
     keys = list(dict.fromkeys(key for line in lines for key in line))
-    held_out = [key for key in keys if re.fullmatch(f"eval/([^/]+/)?{re.escape(metric)}", key)]
-    if not (key := next((key for key in (f"eval/{metric}", *held_out, metric) if key in keys), "")):
+    if (key := runtime.eval_key(metric, keys) or metric) not in keys:
         raise UserError(f"--metric {metric}: {arm.name} logs no such thing. It logs: {', '.join(keys)}.")
     return Curve(key, {line["step"]: line[key] for line in lines if key in line})
 

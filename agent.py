@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 import common
-from common import Batch, Tokens
+from common import Batch
 from plainrlhf import console, data, models, parallel, runtime, scoring
 from plainrlhf.console import AUTO, Count, NonNegative, Positive, Whole
+from plainrlhf.scoring import Episode
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
 _NO_ROOM = "An opening leaves no room for --max-new-tokens within --max-length. Such episodes are left out."
@@ -99,29 +100,6 @@ class Config:
     def is_one_update(self) -> bool:
         """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
         return self.ppo_epochs * self.num_minibatches == 1
-
-
-@dataclass
-class Episode:
-    """The opening, and then responses and observations in turn. Only the responses are `scored`."""
-
-    tokens: Tokens
-    score: float = 0.0
-    turns: int = 0
-    is_done: bool = False  # by the environment's word, and not by a limit
-    metrics: dict[str, float] = field(default_factory=dict)  # the environment's own
-
-    def add_turn(self, sampled: Tokens, reward: float, is_done: bool) -> None:
-        self.tokens.ids += sampled.answer
-        self.tokens.scored += [True] * len(sampled.answer)
-        self.tokens.sampled += sampled.sampled
-        self.score += reward
-        self.turns += 1
-        self.is_done = is_done
-
-    def add_observation(self, ids: list[int]) -> None:
-        self.tokens.ids += ids
-        self.tokens.scored += [False] * len(ids)
 
 
 def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
@@ -213,28 +191,15 @@ def play(
     learner: Learner, environments: scoring.Environments, openings: list[list[int]], max_length: int, config: Config
 ) -> list[Episode]:
     """Play episodes to their ends. In each turn all that still run are sampled together, and then step side by side."""
-    episodes = [Episode(Tokens.join(ids, [])) for ids in openings]
     room = max_length - config.max_new_tokens  # an episode within it can take another whole turn
-    running = [index for index, episode in enumerate(episodes) if episode.tokens.size <= room]
+    episodes = scoring.Episodes(environments, openings, config.max_turns, room)
     cache = models.KVCache()  # so that a turn reads only what is new
-    while running:
-        queries = [episodes[index].tokens.ids for index in running]
+    while queries := episodes.queries():
         turns = models.sample_episodes(
             learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, cache=cache
         )
-        outcomes = environments.step({index: turn.answer for index, turn in zip(running, turns, strict=True)})
-        going_on = []
-        for index, turn, (observation, reward, is_done) in zip(running, turns, outcomes, strict=True):
-            episode = episodes[index]
-            episode.add_turn(turn, reward, is_done)
-            if not is_done and episode.turns < config.max_turns and episode.tokens.size + len(observation) <= room:
-                episode.add_observation(observation)
-                going_on.append(index)
-        running = going_on
-    for name, values in environments.close().items():
-        for episode, value in zip(episodes, values, strict=True):
-            episode.metrics[name] = value
-    return episodes
+        episodes.step(turns)  # adds each response, which is trained, and the observation, which is not
+    return episodes.close()
 
 
 def log_episodes(
@@ -323,22 +288,36 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
                     shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                     split.backward(shares["loss"].sum())
                     split.keep(old=old, **shares)
-            routers = models.balance_routers(learner.policy, workers, batch[minibatch])  # if an MoE model asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
             results = split.gather()
             old_logprobs[minibatch] = results.pop("old")
-            history.append({name: x.sum().item() for name, x in results.items()} | routers | {"grad_norm": grad_norm})
+            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if ref_logprobs is not None:
         metrics["kl"] = (old_logprobs - ref_logprobs).sum(1).mean().item()
-    return metrics | {"entropy": -old_logprobs[mask].mean().item()} | models.sampler_gap(batch, old_logprobs)
+    return metrics | {"entropy": -old_logprobs[mask].mean().item()}
+
+
+def evaluate(
+    learner: Learner,
+    environments: scoring.Environments,
+    held_out: data.Dataset,
+    config: Config,
+    run: runtime.TrainingRun,
+) -> None:
+    rows = list(held_out)
+    episodes = []
+    for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
+        openings = environments.reset(rows[start : start + config.batch_size])
+        episodes += play(learner, environments, openings, held_out.max_length, config)
+    log_episodes(episodes, rows, len(rows), held_out.tokenizer, run)
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     if config.group_size < 2 or config.batch_size % config.group_size:
         raise console.UserError(f"--group-size {config.group_size} must be 2 or more, and must divide --batch-size.")
     workers = parallel.Workers(config.compute)
@@ -346,18 +325,8 @@ def main(config: Config) -> None:
     environments = scoring.Environments(config.environment, config.source, tokenizer, workers)
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
     scoring.check_environment(environments, [train, *evals.values()], workers, calls_it=config.run.dry_run)
-    size = config.batch_size // config.group_size
-    batches = runtime.Batches(train, size, config.seed, config.epochs, config.max_steps, always_full=True)
-    plan = models.Plan(
-        has_copy=bool(config.kl_coef),
-        samples=config.group_size,
-        passes=config.ppo_epochs,
-        minibatches=config.num_minibatches,
-    )
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("agent", config, config.run, config.weights, batches, evals, workers, plan)
+    run = runtime.begin("agent", config, train, evals, workers, always_full=True)  # exits after --dry-run
 
-    torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)
     reference = workers.prepare(models.frozen_copy(policy)) if config.kl_coef else None
     policy = workers.prepare(policy)
@@ -365,30 +334,14 @@ def main(config: Config) -> None:
         policy.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
     )
     learner = Learner(policy, reference, optimizer, workers)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy)
+    run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(learner, environments, held_out, config, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                rows = list(held_out)
-                episodes = []
-                for start in range(0, len(rows), config.batch_size):  # no more environments at once than in a step
-                    openings = environments.reset(rows[start : start + config.batch_size])
-                    episodes += play(learner, environments, openings, train.max_length, config)
-                log_episodes(episodes, rows, len(rows), tokenizer, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, rows in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1 and 2. Sample and score, turn by turn.
             openings = environments.reset(rows, config.group_size)
@@ -406,20 +359,14 @@ def main(config: Config) -> None:
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)
-                run.log(metrics | runtime.learning_rates(optimizer))
-                run.check_gradient(metrics["grad_norm"])
+                run.log(metrics)
             else:
                 run.skip_update("no episode had room for a turn")
 
-            # 5. Evaluate and save.
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            # 5. Evaluate.
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(learner, environments, held_out, config, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

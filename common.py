@@ -54,7 +54,7 @@ def collate_pairs(pairs: Sequence[Pair], pad_id: int = 0) -> Batch:
 
 
 def save_model(model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase, folder: Path | str) -> None:
-    """Write a model or an adapter as stock `from_pretrained` reads it. In a script, `run.finish` does so."""
+    """Write a model or an adapter as stock `from_pretrained` reads it. A run saves every model through this."""
     if hasattr(model, "peft_config"):
         # An adapter holds the embedding rows that it trained. It needs the whole matrix only if it came with one.
         model.save_pretrained(folder, save_embedding_layers=getattr(model, "has_own_embeddings", False))

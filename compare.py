@@ -9,31 +9,23 @@ A run folder says which rows it held out and how they are formatted. Rows that i
 Shapes: P prompts, N answers to each, B pairs.
 """
 
-import base64
 import gc
-import html
-import io
 import itertools
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import common
 from common import Pair, Prompt, Tokens
-from plainrlhf import console, data, models, parallel, runtime, scoring
+from plainrlhf import console, data, models, parallel, report, runtime, scoring
 from plainrlhf.console import Count, NonNegative, Whole
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Figures = dict[str, Any]  # a model's, as report.json holds them
-Table = list[list[str]]
+from plainrlhf.report import Figures, Shown, SideBySide
 
 ANSWERS_AT_ONCE = 256  # a process
 EPISODES_AT_ONCE = 32
@@ -286,33 +278,20 @@ def play(
         if max(map(len, openings)) > room:
             environments.close()
             raise console.UserError("An opening leaves no room for --max-new-tokens within --max-length. Change one.")
-        episodes = [Tokens.join(ids, []) for ids in openings]
-        own: list[dict[str, Any]] = [{"score": 0.0} for _ in episodes]
-        running = list(range(len(episodes)))
+        episodes = scoring.Episodes(environments, openings, config.max_turns, room)
         cache = models.KVCache()
-        for number in range(1, config.max_turns + 1):
-            queries = [episodes[index].ids for index in running]
+        while queries := episodes.queries():
             turns = models.sample_episodes(
                 policy, workers, queries, config.max_new_tokens, config.temperature, paired=True, cache=cache
             )
-            responses = {index: turn.answer for index, turn in zip(running, turns, strict=True)}
-            running = []
-            for index, (observation, reward, is_done) in zip(responses, environments.step(responses), strict=True):
-                episode = episodes[index]
-                episode.ids += responses[index]
-                episode.scored += [True] * len(responses[index])
-                own[index] |= {"score": own[index]["score"] + reward, "ended": is_done, "turns": number}
-                if not is_done and number < config.max_turns and episode.size + len(observation) <= room:
-                    episode.ids += observation
-                    episode.scored += [False] * len(observation)
-                    running.append(index)
-            if not running:
-                break
+            episodes.step(turns)
 
-        numbers = environments.close() | {"kl": log_ratios(policy, reference, episodes, config, workers).tolist()}
-        for row, (episode, record) in enumerate(zip(episodes, own, strict=True)):
-            record |= {name: values[row] for name, values in numbers.items()}
-            records.append(record | {"text": policy.tokenizer.decode(episode.answer), "length": sum(episode.scored)})
+        played = episodes.close()
+        kls = log_ratios(policy, reference, [each.tokens for each in played], config, workers)
+        for episode, kl in zip(played, kls, strict=True):
+            record = {"text": policy.tokenizer.decode(episode.tokens.answer), "length": sum(episode.tokens.scored)}
+            record |= {"score": episode.score, "ended": episode.is_done, "turns": episode.turns, "kl": kl}
+            records.append(record | episode.metrics)
     return as_answers(records, config)
 
 
@@ -456,34 +435,6 @@ def training_data(prompts: list[Prompt], answers: Answers, config: Config) -> di
 
 # The report
 
-HEADINGS = {"score": "score", "win_rate": "win rate", "win_rate_at_equal_length": "at equal length", "kl": "KL"}
-HEADINGS |= {"length": "length", "ended": "ended", "variety": "variety", "equal_groups": "all score alike"}
-HEADINGS |= {"accuracy": "accuracy", "longer_wins": "longer wins"}
-FORMATS = {"score": ".3f", "kl": ".2f", "length": ".1f", "variety": ".2f"}  # the others are shares
-MOST_PROMPTS_SHOWN = 300
-PAGE_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Did it get better?</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 72rem; margin: 2rem auto;
-       padding: 0 1rem; overflow-wrap: anywhere }
-.wide { overflow-x: auto; margin: 1rem 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .35rem .7rem; border-bottom: 1px solid #d8dee4; text-align: right; white-space: nowrap }
-th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
-tr > :first-child { text-align: left; white-space: normal; min-width: 10rem }
-img { max-width: 100% }
-section { border: 1px solid #d8dee4; border-radius: 6px; margin: 1rem 0 }
-section p { margin: 0; white-space: pre-wrap; unicode-bidi: isolate }
-section > p { background: #f3f5f7; padding: .6rem .8rem; max-height: 14rem; overflow-y: auto }
-section > div { display: grid; grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); gap: 1rem;
-                padding: .6rem .8rem }
-small { color: #57606a }
-</style>
-<h1>Did it get better?</h1>
-"""
-
 
 class Judged(NamedTuple):
     """One model."""
@@ -491,25 +442,6 @@ class Judged(NamedTuple):
     figures: Figures
     answers: Answers | None
     metrics: list[dict[str, Any]]  # the lines of its run's log
-
-
-class Shown(NamedTuple):
-    """A model's first answer to a prompt."""
-
-    name: str
-    text: str
-    score: float
-
-
-class SideBySide(NamedTuple):
-    prompt: str
-    answers: list[Shown]
-
-    def difference(self) -> tuple[float, int]:
-        """In score, and then in words."""
-        scores = [each.score for each in self.answers if not math.isnan(each.score)] or [0.0]
-        words = [set(each.text.split()) for each in self.answers]
-        return max(scores) - min(scores), len(set.union(*words) - set.intersection(*words))
 
 
 def without_nan(value: Any) -> Any:
@@ -521,34 +453,6 @@ def without_nan(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
-
-
-def cell(figures: Figures, key: str, form: str = "") -> str:
-    if figures.get(key) is None:
-        return "-"
-    form = form or FORMATS.get(key, ".0%")
-    text = format(figures[key], form)
-    if interval := figures.get(f"{key}_interval"):
-        text += f" ({interval[0]:{form}} to {interval[1]:{form}})"
-    return text
-
-
-def tables(results: list[Figures]) -> list[Table]:
-    keys = [key for key in HEADINGS if any(figures.get(key) is not None for figures in results)]
-    main = [["model", *(HEADINGS[key] for key in keys)]]
-    best = [["model", "n", "best of n", "pass@n", "KL at most"]]
-    names = dict.fromkeys(name for figures in results for name in figures.get("parts", {}))
-    part_keys = [name for name in names if name.removesuffix("_interval") not in names.keys() - {name}]
-    parts = [["model", *part_keys]]
-    baseline = next((figures for figures in results if "win_rate" in figures), None)
-    for figures in results:
-        is_blank = {key: figures is baseline and key.startswith("win_rate") for key in keys}  # against itself
-        main.append([figures["name"], *("" if is_blank[key] else cell(figures, key) for key in keys)])
-        if figures.get("parts"):
-            parts.append([figures["name"], *(cell(figures["parts"], key, ".3f") for key in part_keys)])
-        for each in figures.get("best_of", []):
-            best.append([figures["name"], str(each["n"]), *(cell(each, key) for key in ("score", "pass", "kl"))])
-    return [table for table in (main, parts, best) if len(table) > 1]
 
 
 def verdicts(results: list[Figures], baseline: Figures) -> list[str]:
@@ -570,106 +474,12 @@ def side_by_side(prompts: list[Prompt], judged: list[Judged]) -> list[SideBySide
         if not isinstance(text, str):
             text = "\n".join(f"{message['role']}: {message['content']}" for message in text)
         shown = [
-            Shown(figures["name"], answers.texts[row][0], answers.score[row, 0].item())
+            Shown(figures["name"], answers.texts[row][0], without_nan(answers.score[row, 0].item()))
             for figures, answers, _ in judged
             if answers
         ]
         rows.append(SideBySide(text, shown))
     return sorted(rows, key=SideBySide.difference, reverse=True)
-
-
-def escaped(text: str) -> str:
-    return html.escape(console.escape(text))
-
-
-def html_table(table: Table) -> str:
-    header, *body = table
-    rows = ["".join(f"<th>{escaped(text)}</th>" for text in header)]
-    rows += ["".join(f"<td>{escaped(text)}</td>" for text in row) for row in body]
-    return f"<div class=wide><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
-
-
-def html_answers(row: SideBySide) -> str:
-    columns = []
-    for name, text, score in row.answers:
-        caption = escaped(name) if math.isnan(score) else f"{escaped(name)} · score {score:.3g}"
-        columns.append(f"<div><small>{caption}</small><p>{escaped(text)}</p></div>")
-    return f"<section><p>{escaped(row.prompt)}</p><div>{''.join(columns)}</div></section>"
-
-
-def legend_label(name: str) -> str:
-    """matplotlib would read $ as maths, and skip a label that starts with an underscore."""
-    return " " + ascii(name[-40:])[1:-1].replace("$", r"\$")
-
-
-def has_place(figures: Figures) -> bool:
-    return figures.get("score") is not None and figures.get("kl") is not None
-
-
-def plot_score_against_kl(axes: "Axes", judged: list[Judged]) -> None:
-    axes.set(title="score against KL", xlabel="nats from the reference")
-    placed = {f"C{index}": each.figures for index, each in enumerate(judged) if has_place(each.figures)}
-    for colour, figures in placed.items():
-        axes.plot(figures["kl"], figures["score"], "o", color=colour, label=legend_label(figures["name"]))
-    colour, first = next(iter(placed.items()))
-    curve = [(each["kl"], each["score"]) for each in first.get("best_of", []) if has_place(each)]
-    if curve and not first["kl"]:  # it is the reference
-        axes.plot(*zip(*curve, strict=True), ".:", color=colour, label="its best of n")
-
-
-def plot_training(axes: "Axes", metric: str, judged: list[Judged]) -> None:
-    axes.set(title=f"{metric} in training (dashed: held out)", xlabel="step")
-    for index, (figures, _, lines) in enumerate(judged):
-        label: str | None = legend_label(figures["name"])
-        for key in sorted({key for line in lines for key in line}, key=len):
-            if key == metric or (key.startswith("eval/") and key.endswith(f"/{metric}")):
-                points = {line["step"]: line[key] for line in lines if line.get(key) is not None}
-                axes.plot(
-                    [*points], [*points.values()], "-" if key == metric else "o--", color=f"C{index}", label=label
-                )
-                label = None
-
-
-def html_plots(judged: list[Judged]) -> str:
-    """Score against KL, and the runs' curves over each other. A model has one colour in all."""
-    from matplotlib.figure import Figure
-
-    has_scores = any(has_place(each.figures) for each in judged)
-    logged = {key.rpartition("/")[2] for each in judged for line in each.metrics for key in line}
-    metrics = [name for name in ("score", "kl", "loss", "accuracy") if name in logged]
-    if not (count := has_scores + len(metrics)):
-        return ""
-    columns = min(count, 3)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(4.4 * columns, 3.2 * rows), layout="constrained")
-    panels = (figure.add_subplot(rows, columns, number + 1) for number in range(count))
-    if has_scores:
-        plot_score_against_kl(next(panels), judged)
-    for metric in metrics:
-        plot_training(next(panels), metric, judged)
-    for axes in figure.axes:
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=8)
-    figure.savefig(image := io.BytesIO(), format="png", dpi=90)
-    source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-    return f'<p><img alt="Score against KL, and the training curves" src="{source}"></p>'
-
-
-def page(judged: list[Judged], sentences: list[str], rows: list[SideBySide], setting: str) -> str:
-    """One file, with no script and nothing to fetch. Every text in it is escaped."""
-    parts = [PAGE_HEAD, f"<p>{escaped(setting)}</p>"]
-    parts += [f"<p><strong>{escaped(sentence)}</strong></p>" for sentence in sentences]
-    parts += map(html_table, tables([each.figures for each in judged]))
-    parts.append(
-        "<small>Win rates are against the first model. Intervals are 95%, over prompts. A tie counts half.</small>"
-    )
-    parts.append(html_plots(judged))
-    if len(rows) > MOST_PROMPTS_SHOWN:
-        parts.append(f"<h2>Answers</h2><small>The {MOST_PROMPTS_SHOWN} of {len(rows):,} that differ most.</small>")
-    elif rows:
-        parts.append("<h2>Answers</h2><small>Largest differences first.</small>")
-    parts += map(html_answers, rows[:MOST_PROMPTS_SHOWN])
-    return "\n".join(parts) + "\n</html>\n"
 
 
 def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> str:
@@ -701,7 +511,7 @@ def scores_by_prompt(prompts: list[Prompt], answered: list[Judged]) -> str:
     return "".join(lines)
 
 
-def report(
+def write_report(
     judged: list[Judged], prompts: list[Prompt], setting: str, folder: runtime.ReportFolder, config: Config
 ) -> None:
     results = [each.figures for each in judged]
@@ -712,9 +522,10 @@ def report(
         console.say(f"\n{row.prompt[-200:]!r}")
         for name, text, _ in row.answers:
             console.say(f"  {name}: {text[:240]!r}")
-    console.say("\n" + "\n\n".join([*map(console.aligned, tables(results)), "\n".join(sentences)]))
+    console.say("\n" + "\n\n".join([*map(console.aligned, report.tables(results)), "\n".join(sentences)]))
 
-    files = {"report.html": page(judged, sentences, rows, setting), "scores.jsonl": scores_by_prompt(prompts, answered)}
+    page = report.page(setting, sentences, results, [each.metrics for each in judged], rows)
+    files = {"report.html": page, "scores.jsonl": scores_by_prompt(prompts, answered)}
     if config.best_of > 1 and answered and answered[-1].answers and not config.environment.env:
         files |= training_data(prompts, answered[-1].answers, config)
     folder.write(
@@ -739,11 +550,11 @@ def main(config: Config) -> None:
         readers.insert(0, models.load_tokenizer(ref_flags))
 
     # 2. Find the rows.
-    runs = runtime.past_runs(paths)
+    runs = report.past_runs(paths)
     only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
     guarded = [] if config.trained_rows or only_picks_answers else runs
     has_env = bool(config.environment.env)
-    source = data.held_out_by(guarded, config.source, for_agents=has_env)
+    source = report.held_out_by(guarded, config.source, for_agents=has_env)
     has_pairs = not has_env and data.holds_pairs(source)
     if not has_pairs and (len(policies) < len(paths) or not config.max_new_tokens):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
@@ -752,14 +563,14 @@ def main(config: Config) -> None:
     if policies:
         first_tokenizer = tokenizers[policies[0]]
         # This also lends a chat template to a tokenizer that needs one.
-        formatted = data.formatted_for(readers, runs, source)
+        formatted = report.formatted_for(readers, runs, source)
         if has_env:
-            tasks = data.tasks_to_judge(formatted, first_tokenizer, guarded)
+            tasks = report.tasks_to_judge(formatted, first_tokenizer, guarded)
             prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]  # for the report
         elif config.max_new_tokens:
-            prompts = data.prompts_to_judge(formatted, first_tokenizer, guarded, config.max_new_tokens)
+            prompts = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.max_new_tokens)
         if has_pairs:
-            pairs = data.pairs_to_judge(formatted, first_tokenizer, guarded)
+            pairs = report.pairs_to_judge(formatted, first_tokenizer, guarded)
         if config.has_reward and not has_env:
             rewards = scoring.Rewards(config.rewards, flags[0], first_tokenizer, workers)
 
@@ -784,7 +595,7 @@ def main(config: Config) -> None:
             elif prompts:
                 own_prompts = prompts
                 if tokenizer.fingerprint() != first_tokenizer.fingerprint():
-                    own_prompts = [data.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
+                    own_prompts = [report.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
                 answers = answer(policy, reference, own_prompts, rewards, config, workers)
             if answers:
                 first_answers = first_answers or answers
@@ -797,8 +608,8 @@ def main(config: Config) -> None:
             del policy
         else:
             scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers, tokenizer))
-            own_source = data.formatted_for([scorer.tokenizer], runs, source)
-            own_pairs = data.pairs_to_judge(own_source, scorer.tokenizer, guarded, for_scorer=True)
+            own_source = report.formatted_for([scorer.tokenizer], runs, source)
+            own_pairs = report.pairs_to_judge(own_source, scorer.tokenizer, guarded, for_scorer=True)
             figures |= judge_pairs(pair_margins(scorer, own_pairs, workers), own_pairs)
             pair_count = len(own_pairs)
             del scorer
@@ -807,7 +618,7 @@ def main(config: Config) -> None:
 
     # 4. Report.
     if workers.is_main:
-        report(judged, prompts, describe(source, len(prompts), pair_count, config), folder, config)
+        write_report(judged, prompts, describe(source, len(prompts), pair_count, config), folder, config)
     workers.accelerator.wait_for_everyone()
 
 

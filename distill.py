@@ -135,44 +135,29 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     teacher_stops = models.check_teacher(config.teacher, config.weights, tokenizer)
-    tokenizer.add_stops(teacher_stops, config.source)  # the student will learn to end as the teacher does
+    tokenizer.add_stops(teacher_stops)  # the student will learn to end as the teacher does
     if config.answers == "data":
         train, evals = data.load_texts(config.source, tokenizer)
     else:
         train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
-    plan = models.Plan(teacher=config.teacher, samples=int(config.answers == "student"))
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("distill", config, config.run, config.weights, batches, evals, workers, plan)
+    run = runtime.begin("distill", config, train, evals, workers)  # exits after --dry-run
 
-    teacher = workers.prepare(models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher"))
-    torch.manual_seed(config.seed)
     student = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
+    teacher = workers.prepare(models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher"))
     weights = student.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, student)
+    run.start(optimizer, student, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(student, teacher, list(held_out), config, workers, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(student, teacher, list(held_out), config, workers, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, rows in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. Sample.
             optimizer.zero_grad()  # first, since sampling can use the room
@@ -186,25 +171,17 @@ def main(config: Config) -> None:
                     loss = forward(student, teacher, micro_batch, config) / tokens  # shares of the batch's mean
                     split.backward(loss.sum())
                     split.keep(loss=loss)
-            routers = models.balance_routers(student, workers, common.collate(sequences))  # an MoE's extra gradient
 
             # 3. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            # 4. Log, evaluate and save.
+            # 4. Log and evaluate.
             run.log({"loss": split.gather()["loss"].sum(), "grad_norm": grad_norm} | describe(sequences, tokenizer))
-            run.log(routers | runtime.learning_rates(optimizer))
-            run.check_gradient(grad_norm)
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(student, teacher, list(held_out), config, workers, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ On plain text, such as code, the chosen answers' token loss is added, since ther
 Shapes: B pairs, T tokens in the longest answer.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -148,13 +149,22 @@ def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> Logprobs:
     return Logprobs(chosen.sum(1), rejected.sum(1), _text_loss(chosen, pairs))
 
 
-def add_to_reference(
-    reference: dict[str, list[float]], policy: models.Policy, pairs: list[Pair], workers: parallel.Workers
-) -> None:
-    """Store the reference's `answer_logprobs` of any pair that is new."""
-    if new := [pair for pair in pairs if pair.key not in reference]:
-        logprobs = workers.map(lambda micro_batch: answer_logprobs(policy, micro_batch), new)
-        reference.update(zip([pair.key for pair in new], torch.stack(logprobs, dim=1).tolist(), strict=True))
+def measure_reference(
+    policy: models.Policy, config: Config, workers: parallel.Workers, run: runtime.TrainingRun
+) -> dict[str, list[float]]:
+    """The reference's `answer_logprobs` of every pair that the run will see, by its key. Checkpoints keep them."""
+    reference = run.state.setdefault("reference", {})
+    if config.loss in REFERENCE_FREE:
+        return reference
+    model = policy
+    if config.ref_model:
+        tokenizer = workers.unwrap(policy).tokenizer
+        model = workers.prepare(models.load_reference(config.ref_model, config.weights, tokenizer, workers))
+    for pairs in itertools.chain(map(list, run.evals.values()), run.look_ahead("reference")):
+        if new := [pair for pair in pairs if pair.key not in reference]:
+            logprobs = workers.map(lambda micro_batch: answer_logprobs(model, micro_batch), new)
+            reference.update(zip([pair.key for pair in new], torch.stack(logprobs, dim=1).tolist(), strict=True))
+    return reference
 
 
 def forward(
@@ -197,9 +207,10 @@ def _text_loss(chosen: Tensor, pairs: list[Pair]) -> Tensor:
     return -(chosen * is_text).sum(1) / text_length.clamp(min=1)
 
 
-def _warn_of_drift(drifts: list[float], run: runtime.TrainingRun) -> None:
+def warn_of_drift(drift: Tensor, run: runtime.TrainingRun) -> None:
     """DPO only asks for a margin, so it can win by making both answers less likely."""
-    if sum(drifts[-DRIFT_STEPS:]) / DRIFT_STEPS > DRIFT_LIMIT:
+    run.state["drifts"] = [*run.state.get("drifts", []), drift.mean().item()][-DRIFT_STEPS:]
+    if sum(run.state["drifts"]) / DRIFT_STEPS > DRIFT_LIMIT:
         run.warn_once(
             "The chosen answers are becoming less likely than at the start (see chosen_drift), so the model may be "
             "getting worse. Raise --nll-weight (try 1), or lower the learning rate with --learning-rate."
@@ -216,54 +227,27 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)
     if config.nll_weight is None:
         config = replace(config, nll_weight=0.0 if train.has_dialogues else 1.0)
         console.say(f"--nll-weight is {config.nll_weight:g}, its default with this data.")
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
-    plan = models.Plan(reference=config.ref_model)
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("dpo", config, config.run, config.weights, batches, evals, workers, plan)
+    run = runtime.begin("dpo", config, train, evals, workers)  # exits after --dry-run
 
-    torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    peaks = [group["lr"] for group in optimizer.param_groups]
+    reference = measure_reference(policy, config, workers, run)  # first, while the policy is as it started
+    run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(policy, list(held_out), config, workers, run)
 
-    # The policy is still the reference here: a checkpoint is only loaded by `run.start`.
-    reference = run.state.setdefault("reference", {})
-    if config.loss not in REFERENCE_FREE:
-        source = policy
-        if config.ref_model:
-            source = workers.prepare(models.load_reference(config.ref_model, config.weights, tokenizer, workers))
-        for held_out in evals.values():
-            add_to_reference(reference, source, list(held_out), workers)
-        for pairs in run.look_ahead("reference"):
-            add_to_reference(reference, source, pairs, workers)
-        del source
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy)
-    drifts: list[float] = []
-
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(policy, list(held_out), config, workers, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, pairs in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
@@ -274,28 +258,19 @@ def main(config: Config) -> None:
                     results = forward(policy, reference, micro_batch, mean_length, config)
                     split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however split
                     split.keep(**results)
-            routers = models.balance_routers(policy, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
 
             # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            # 3. Log, evaluate and save.
+            # 3. Log and evaluate.
             results = split.gather()
             run.log(results | {"grad_norm": grad_norm})
-            run.log(routers | runtime.learning_rates(optimizer))
-            run.check_gradient(grad_norm)
-            drifts.append(results["chosen_drift"].mean().item())
-            _warn_of_drift(drifts, run)
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            warn_of_drift(results["chosen_drift"], run)
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(policy, list(held_out), config, workers, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

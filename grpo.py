@@ -220,8 +220,7 @@ class Experience:
     is_scored: Tensor  # (B,)
     advantages: Tensor  # (B,)
     logprobs: Tensor | None  # (B, T); for one update, the sampler's will do, or none
-    ref_logprobs: Tensor | None  # (B, T)
-    tail_kl: Tensor  # (B, T); 0 without --top-p
+    reference: models.Reference | None
 
 
 def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
@@ -274,21 +273,17 @@ def score(
 
 def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
-    policy = learner.policy
-    reference = learner.reference
-    workers = learner.workers
-    is_scored = scores.isfinite()
-    ref_logprobs = measure(reference, batch, config, workers) if reference else None
-    tail_kl = models.tail_kl(policy, reference, workers, batch, config.temperature, config.top_p)
-
     logprobs = models.sampled_logprobs(batch)
-    if not config.is_one_update or (logprobs is None and reference):
-        logprobs = measure(policy, batch, config, workers)
+    if not config.is_one_update or (logprobs is None and learner.reference):
+        logprobs = measure(learner.policy, batch, config, learner.workers)
 
     rewards = scores
-    if logprobs is not None and ref_logprobs is not None and config.kl_estimator == "k1":
-        rewards = kl_rewards(scores, logprobs - ref_logprobs + tail_kl, config.kl_coef)
-    return Experience(batch, is_scored, group_advantages(rewards, config), logprobs, ref_logprobs, tail_kl)
+    reference = None
+    if learner.reference and logprobs is not None:
+        reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+        if config.kl_estimator == "k1":
+            rewards = kl_rewards(scores, reference.log_ratios(logprobs), config.kl_coef)
+    return Experience(batch, scores.isfinite(), group_advantages(rewards, config), logprobs, reference)
 
 
 def optimize(learner: Learner, experience: Experience, config: Config) -> dict[str, float]:
@@ -297,7 +292,7 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     optimizer = learner.optimizer
     batch = experience.batch
     is_scored = experience.is_scored
-    ref_logprobs = experience.ref_logprobs
+    reference = experience.reference
     mask = batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
@@ -319,26 +314,24 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
                     old = logprobs.detach() if config.is_one_update else old_logprobs[rows]
                     terms = policy_loss(logprobs, old, experience.advantages[rows, None], config, mask[rows])
                     terms["loss"] = terms["policy_loss"] - config.entropy_coef * entropy
-                    if ref_logprobs is not None and config.kl_estimator != "k1":
-                        terms["loss"] += config.kl_coef * kl_loss(logprobs, ref_logprobs[rows], config.kl_estimator)
+                    if reference and config.kl_estimator != "k1":
+                        terms["loss"] += config.kl_coef * kl_loss(
+                            logprobs, reference.logprobs[rows], config.kl_estimator
+                        )
                     shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                     split.backward(shares["loss"].sum())
                     split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **shares)
-            routers = models.balance_routers(learner.policy, workers, batch[minibatch])  # if an MoE model asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
             results = split.gather()
             old_logprobs[minibatch] = results.pop("old")
-            history.append({name: x.sum().item() for name, x in results.items()} | routers | {"grad_norm": grad_norm})
+            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
-    if ref_logprobs is not None:
-        metrics["kl"] = (old_logprobs - ref_logprobs + experience.tail_kl)[is_scored].sum(1).mean().item()
-    return metrics | {
-        "entropy": -old_logprobs[mask & is_scored[:, None]].mean().item(),  # estimated from the samples
-        **models.sampler_gap(batch, old_logprobs),
-    }
+    if reference:
+        metrics["kl"] = reference.log_ratios(old_logprobs)[is_scored].sum(1).mean().item()
+    return metrics | {"entropy": -old_logprobs[mask & is_scored[:, None]].mean().item()}  # estimated from the samples
 
 
 def update(
@@ -360,61 +353,34 @@ def evaluate(
     responses = [episode.answer for episode in episodes]
     scores, metrics = score(rewards, prompts, responses, config, run.progress)
     run.log(metrics)
-    if reference := learner.reference:
+    if learner.reference:
         batch = common.collate(episodes)
-        policy = learner.policy
-        kl = measure(policy, batch, config, learner.workers) - measure(reference, batch, config, learner.workers)
-        kl += models.tail_kl(policy, reference, learner.workers, batch, config.temperature, config.top_p)
-        run.log({"kl": kl.sum(1)})
+        reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+        run.log({"kl": reference.log_ratios(measure(learner.policy, batch, config, learner.workers)).sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     if config.group_size < 2 or config.batch_size % config.group_size:
         raise console.UserError(f"--group-size {config.group_size} must be 2 or more, and must divide --batch-size.")
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    groups = config.batch_size // config.group_size
-    batches = runtime.Batches(train, groups, config.seed, config.epochs, config.max_steps, always_full=True)
-    functions = scoring.Functions(config.rewards, workers)
-    scoring.check(
-        functions, [train, *evals.values()], workers, calls_them=config.run.dry_run, group_size=config.group_size
-    )
-    plan = models.Plan(
-        has_copy=bool(config.kl_coef),
-        rewards=config.rewards,
-        samples=config.group_size,
-        passes=config.ppo_epochs,
-        minibatches=config.num_minibatches,
-    )
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("grpo", config, config.run, config.weights, batches, evals, workers, plan)
+    functions = scoring.load_functions(config, train, evals, workers)
+    run = runtime.begin("grpo", config, train, evals, workers, always_full=True)  # exits after --dry-run
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions, common.collate)
     learner = build(config, tokenizer, workers)
-    policy = learner.policy
     optimizer = learner.optimizer
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy)
+    run.start(optimizer, learner.policy, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(learner, rewards, list(held_out), config, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(learner, rewards, list(held_out), config, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, distinct_prompts in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. Sample.
             prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
@@ -440,18 +406,12 @@ def main(config: Config) -> None:
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)
-                run.log(metrics | runtime.learning_rates(optimizer))
-                run.check_gradient(metrics["grad_norm"])
+                run.log(metrics)
 
-            # 5. Evaluate and save.
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            # 5. Evaluate.
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(learner, rewards, list(held_out), config, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -98,20 +98,25 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
     return peak * decay[config.lr_schedule]
 
 
-def add_to_reference(
-    reference: dict[str, float],
-    policy: models.Policy,
-    examples: list[Labelled],
-    max_length: int,
-    workers: parallel.Workers,
-) -> None:
-    """Store the log-probs of a batch's answers and of its mismatched ones. As pairs, they share their prompts' pass."""
-    pairs = list(map(Pair, [example.tokens for example in examples], mismatched(examples, max_length)))
-    if new := [pair for pair in pairs if not {pair.chosen.key, pair.rejected.key} <= reference.keys()]:
-        logprobs = workers.map(lambda some: policy(common.collate_pairs(some)).sum(1).view(2, -1).T, new)  # (B, 2)
-        for pair, (own, other) in zip(new, logprobs.tolist(), strict=True):
-            reference.setdefault(pair.chosen.key, own)
-            reference.setdefault(pair.rejected.key, other)
+def shuffled(held_out: data.Dataset) -> list[Labelled]:
+    """The two sides of a pair are neighbours, and would not be mismatched."""
+    return [held_out[row] for row in held_out.epoch(0, 0)]
+
+
+def measure_reference(
+    policy: models.Policy, max_length: int, workers: parallel.Workers, run: runtime.TrainingRun
+) -> dict[str, float]:
+    """The log-prob of every answer that the run will see, and of every mismatched one. Checkpoints keep them."""
+    reference = run.state.setdefault("reference", {})
+    for examples in itertools.chain(map(shuffled, run.evals.values()), run.look_ahead("reference")):
+        # As pairs, they share their prompts' pass.
+        pairs = list(map(Pair, [example.tokens for example in examples], mismatched(examples, max_length)))
+        if new := [pair for pair in pairs if not {pair.chosen.key, pair.rejected.key} <= reference.keys()]:
+            logprobs = workers.map(lambda some: policy(common.collate_pairs(some)).sum(1).view(2, -1).T, new)  # (B, 2)
+            for pair, (own, other) in zip(new, logprobs.tolist(), strict=True):
+                reference.setdefault(pair.chosen.key, own)
+                reference.setdefault(pair.rejected.key, other)
+    return reference
 
 
 def log_ratios(policy: models.Policy, reference: dict[str, float], sequences: list[Tokens]) -> Tensor:
@@ -168,46 +173,25 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_labelled(config.source, tokenizer)
     advise_on_weights(*data.count_labels(train), config)
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
-    plan = models.Plan()
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("kto", config, config.run, config.weights, batches, evals, workers, plan)
-    # Shuffled, since the two sides of a pair are neighbours, and would not be mismatched.
-    shuffled = {name: [held_out[row] for row in held_out.epoch(0, 0)] for name, held_out in evals.items()}
+    run = runtime.begin("kto", config, train, evals, workers, always_full=True)  # exits after --dry-run
 
-    torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    peaks = [group["lr"] for group in optimizer.param_groups]
+    reference = measure_reference(policy, train.max_length, workers, run)  # first, while the policy is as it started
+    run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(policy, shuffled(held_out), train.max_length, config, workers, run)
 
-    # The policy is still the reference here: a checkpoint is only loaded by `run.start`.
-    reference = run.state.setdefault("reference", {})
-    for examples in itertools.chain(shuffled.values(), run.look_ahead("reference")):
-        add_to_reference(reference, policy, examples, train.max_length, workers)
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy)
-
-    def evaluate_all() -> None:
-        for name, held_out in shuffled.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(policy, held_out, train.max_length, config, workers, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, examples in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. The reference point.
             point = reference_point(policy, reference, mismatched(examples, train.max_length), workers)
@@ -220,26 +204,17 @@ def main(config: Config) -> None:
                     results = forward(policy, reference, micro_batch, point, config)
                     split.backward(results["loss"].sum() / len(examples))  # the whole batch's mean, however split
                     split.keep(**results)
-            batch = common.collate([example.tokens for example in examples])
-            routers = models.balance_routers(policy, workers, batch)  # an MoE's extra gradient
 
             # 3. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            # 4. Log, evaluate and save.
+            # 4. Log and evaluate.
             run.log(split.gather() | {"kl": point, "grad_norm": grad_norm})
-            run.log(routers | runtime.learning_rates(optimizer))
-            run.check_gradient(grad_norm)
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(policy, shuffled(held_out), train.max_length, config, workers, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -186,7 +186,7 @@ class Experience:
 
     batch: Batch
     logprobs: Tensor
-    ref_logprobs: Tensor
+    reference: models.Reference
     values: Tensor
     advantages: Tensor
     returns: Tensor
@@ -234,27 +234,15 @@ def predict_values(learner: Learner, batch: Batch, config: Config) -> Tensor:
     return learner.critic(learner.policy(batch, only_states=True))[..., 0].cpu()
 
 
-class Measured(NamedTuple):
-    """For each response token, before any update: (B, T)."""
+def measure(learner: Learner, batch: Batch, config: Config, sampled: Tensor | None = None) -> Prediction:
+    """Before any update. The sampler's log-probs, if given, stand in for the policy's."""
 
-    logprobs: Tensor
-    values: Tensor
-    ref_logprobs: Tensor
-
-
-def measure(learner: Learner, batch: Batch, config: Config, sampled: Tensor | None = None) -> Measured:
-    """The sampler's log-probs, if given, stand in for the policy's."""
-
-    def measure_rows(rows: list[int]) -> Measured:
+    def measure_rows(rows: list[int]) -> Prediction:
         if sampled is None:
-            logprobs, values = forward(learner, batch[rows], config)
-        else:
-            logprobs, values = sampled[rows], predict_values(learner, batch[rows], config)
-        return Measured(logprobs, values, learner.reference(batch[rows], config.temperature))
+            return forward(learner, batch[rows], config)
+        return Prediction(sampled[rows], predict_values(learner, batch[rows], config))
 
-    logprobs, values, ref_logprobs = learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
-    tail = models.tail_kl(learner.policy, learner.reference, learner.workers, batch, config.temperature, config.top_p)
-    return Measured(logprobs, values, ref_logprobs - tail)  # so that log pi / ref counts it. It is 0 without --top-p
+    return learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
 
 
 def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
@@ -290,13 +278,14 @@ def estimate_advantages(
     """Put the KL and any entropy bonus into the reward, and turn rewards into advantages. Also gives metrics."""
     mask = batch.answer_mask
     sampled = models.sampled_logprobs(batch) if config.is_one_update else None
-    logprobs, values, ref_logprobs = measure(learner, batch, config, sampled)
-    kl = logprobs - ref_logprobs
+    logprobs, values = measure(learner, batch, config, sampled)
+    reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+    kl = reference.log_ratios(logprobs)  # log pi - log ref
     rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
     advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
     unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
-    experience = Experience(batch, logprobs, ref_logprobs, values, whiten(advantages, mask), returns)
+    experience = Experience(batch, logprobs, reference, values, whiten(advantages, mask), returns)
     return experience, {
         "kl_coef": kl_coef,
         "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
@@ -328,18 +317,16 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
                     shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                     split.backward(shares["loss"].sum())
                     split.keep(before=before, **shares)
-            routers = models.balance_routers(learner.policy, workers, old.batch[minibatch.tolist()])  # if an MoE asks
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
             results = split.gather()
             old_logprobs[minibatch] = results.pop("before")
             sums = {name: share.sum().item() for name, share in results.items()}
-            history.append(sums | routers | {"grad_norm": grad_norm})
+            history.append(sums | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
-    metrics["kl"] = (old_logprobs - old.ref_logprobs).sum(1).mean().item()
-    return metrics | models.sampler_gap(old.batch, old_logprobs)
+    return metrics | {"kl": old.reference.log_ratios(old_logprobs).sum(1).mean().item()}
 
 
 def update(
@@ -365,53 +352,33 @@ def evaluate(
     responses = [episode.answer for episode in episodes]
     scores, metrics = score(rewards, prompts, responses, config, run.progress)
     run.log(metrics)
-    logprobs, _, ref_logprobs = measure(learner, common.collate(episodes), config)
-    run.log({"kl": (logprobs - ref_logprobs).sum(1)})
+    batch = common.collate(episodes)
+    reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+    run.log({"kl": reference.log_ratios(measure(learner, batch, config).logprobs).sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps, always_full=True)
-    functions = scoring.Functions(config.rewards, workers)
-    scoring.check(functions, [train, *evals.values()], workers, calls_them=config.run.dry_run)
-    plan = models.Plan(
-        has_copy=True,
-        critic=config.value_model,
-        rewards=config.rewards,
-        samples=1,
-        passes=config.ppo_epochs,
-        minibatches=config.num_minibatches,
-    )
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("ppo", config, config.run, config.weights, batches, evals, workers, plan)
+    functions = scoring.load_functions(config, train, evals, workers)
+    run = runtime.begin("ppo", config, train, evals, workers, always_full=True, has_copy=True)  # exits after --dry-run
 
-    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions=functions)
+    rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions, common.collate)
     learner = build(config, tokenizer, workers)
-    policy = learner.policy
     optimizer = learner.optimizer
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy, critic=learner.critic)
+    run.start(
+        optimizer, learner.policy, common.save_model, critic=learner.critic
+    )  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(learner, rewards, list(held_out), config, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(learner, rewards, list(held_out), config, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, prompts in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. Sample.
             episodes = sample(learner, prompts, config)
@@ -436,18 +403,12 @@ def main(config: Config) -> None:
                 optimizer.zero_grad()  # sampling can use the room
                 if config.kl_target:
                     run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
-                run.log(metrics | runtime.learning_rates(optimizer))
-                run.check_gradient(metrics["grad_norm"])
+                run.log(metrics)
 
-            # 5. Evaluate and save.
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            # 5. Evaluate.
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(learner, rewards, list(held_out), config, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -129,38 +129,23 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
-    plan = models.Plan(is_scorer=True)
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("reward", config, config.run, config.weights, batches, evals, workers, plan)
+    run = runtime.begin("reward", config, train, evals, workers)  # exits after --dry-run
 
-    torch.manual_seed(config.seed)
     model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))  # which may add a pad token
     weights = model.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, model)
+    run.start(optimizer, model, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(model, list(held_out), config, workers, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(model, list(held_out), config, workers, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, pairs in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
@@ -170,25 +155,17 @@ def main(config: Config) -> None:
                     results = forward(model, micro_batch, config)
                     split.backward(results["loss"].sum() / len(pairs))  # the whole batch's mean, however split
                     split.keep(**results)
-            routers = models.balance_routers(model, workers, common.collate_pairs(pairs))  # an MoE's extra gradient
 
             # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            # 3. Log, evaluate and save.
+            # 3. Log and evaluate.
             run.log(summarize(**split.gather()) | {"grad_norm": grad_norm})
-            run.log(routers | runtime.learning_rates(optimizer))
-            run.check_gradient(grad_norm)
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(model, list(held_out), config, workers, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -87,38 +87,23 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config, config.run)
+    config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_texts(config.source, tokenizer)
-    batches = runtime.Batches(train, config.batch_size, config.seed, config.epochs, config.max_steps)
-    plan = models.Plan()
-    # This claims the run folder, and exits after --dry-run or if --resume finds the run finished.
-    run = runtime.TrainingRun("sft", config, config.run, config.weights, batches, evals, workers, plan)
+    run = runtime.begin("sft", config, train, evals, workers)  # exits after --dry-run
 
-    torch.manual_seed(config.seed)
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    peaks = [group["lr"] for group in optimizer.param_groups]
-    # On --resume, this loads the last checkpoint's weights and optimizer state.
-    run.start(optimizer, policy)
+    run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
+    for held_out in run.evaluations():
+        evaluate(policy, list(held_out), workers, run)
 
-    def evaluate_all() -> None:
-        for name, held_out in evals.items():
-            run.seed(0)  # the same draws each time, so that samples differ only as the model does
-            with run.evaluating(name):
-                evaluate(policy, list(held_out), workers, run)
-        run.save_if_best()
-
-    if run.step == 0:
-        evaluate_all()
-        run.report()
-    with run.stoppable():
+    with run:  # saves the model at the end, or a checkpoint on Ctrl-C
         for step, sequences in run.batches():
-            run.seed(step)
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(config, step - 1, run.total_steps, peak)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. The loss and its gradient, a micro-batch at a time.
             optimizer.zero_grad()
@@ -130,25 +115,17 @@ def main(config: Config) -> None:
                     loss = sft_loss(logprobs, tokens)
                     split.backward(loss.sum())
                     split.keep(loss=loss)
-            routers = models.balance_routers(policy, workers, common.collate(sequences))  # an MoE's extra gradient
 
             # 2. Update.
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
-            # 3. Log, evaluate and save.
+            # 3. Log and evaluate.
             run.log({"loss": split.gather()["loss"].sum(), "tokens": tokens, "grad_norm": grad_norm})
-            run.log(routers | runtime.learning_rates(optimizer))
-            run.check_gradient(grad_norm)
-            if run.eval_due(step):
-                evaluate_all()
-            run.report()
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()
+            for held_out in run.evaluations():  # none, unless one is due
+                evaluate(policy, list(held_out), workers, run)
+            run.end_step()  # writes the log, and a checkpoint if one is due
 
 
 if __name__ == "__main__":

@@ -22,9 +22,8 @@ import tyro
 
 sys.path.insert(0, str(records.ROOT))
 
-from plainrlhf.examples import answer_key
-
 from plainrlhf import console
+from plainrlhf.examples import answer_key
 
 _SEEDS = (0, 1, 2)
 

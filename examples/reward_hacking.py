@@ -24,10 +24,9 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the checkout
 
+from plainrlhf import SCRIPTS
 from plainrlhf.examples import answer_key
 from plainrlhf.examples.answer_key import EOS, PROMPTS
-
-from plainrlhf import SCRIPTS
 
 LONGEST = 5
 LABELS_PER_PROMPT = 500

@@ -10,8 +10,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from plainrlhf.examples import rewards
 from transformers.utils import get_json_schema
+
+from plainrlhf.examples import rewards
 
 
 class ToolUse:

@@ -1,8 +1,10 @@
 """All that a reader of the scripts can skip. docs/modify.md explains each call that they make to it.
 
+    report              the rows that a comparison may use, and its page
     scoring, runtime    rewards and environments; the run folder, the order of the batches, the log and resuming
     models              loading, LoRA, log-probs and sampling
-    data, parallel      files, layouts and tokens; processes and micro-batches
+    data, parallel      files and layouts; processes and micro-batches
+    chat                chat templates and tokens
     console, records    flags and messages; tokens, pairs and batches
 
 Each imports only from the lines below it.

@@ -11,6 +11,7 @@ from typing import Any
 
 from plainrlhf import EXAMPLES
 from plainrlhf._messages import UserError, first_line, say, warn
+from plainrlhf._migrations import migrated
 
 Values = dict[str, Any]  # by a field's name
 Words = dict[str, list[str]]  # what follows each flag
@@ -131,8 +132,7 @@ def _from_file(name: str, defaults: Values, resuming: bool = False) -> Words:
 
 
 def _flags_of_run(record: Values, defaults: Values, resuming: bool) -> Values:
-    stored = dict(record["flags"])
-    stored.pop("data_rules", None)  # run.json holds it, and no command line does
+    stored = migrated(record)["flags"]
     if resuming:
         return {key: value for key, value in stored.items() if key in defaults}
     return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}

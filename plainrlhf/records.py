@@ -7,6 +7,7 @@ A stored run on a stream holds a checksum of its examples' `repr`, so their fiel
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -140,7 +141,7 @@ class Batch:
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens], pad_id: int = 0) -> Batch:
-        """For the package's own passes. The scripts use `common.collate`, which is theirs to change."""
+        """For the package's own passes. A script's rows go through `common.collate`."""
 
         def padded(rows: list[list[int]] | list[list[bool]], value: int = 0) -> Tensor:
             return pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=value)
@@ -162,5 +163,19 @@ class Batch:
         return list(map(Size, self.attention_mask.sum(1).tolist(), shared.tolist()))
 
     def __getitem__(self, rows: list[int]) -> Batch:
-        """Some rows at the same width, so that their outputs line up with the whole batch's."""
-        return Batch(self.input_ids[rows], self.attention_mask[rows], self.scored[rows], self.answer_mask[rows])
+        """Some rows at the same width, so that their outputs line up with the whole batch's.
+
+        Any field with an entry for each row comes along. One with an entry for each pair follows the chosen rows.
+        """
+        count = len(self.input_ids)
+        places = {count: rows, count / 2: [row for row in rows if row < count / 2]}
+        some = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, list) and len(value) in places:
+                setattr(some, name, [value[place] for place in places[len(value)]])
+            elif getattr(value, "ndim", 0) and len(value) in places:
+                setattr(some, name, value[places[len(value)]])
+        if self.sampled is not None:
+            by_row = self.sampled.split(self.answer_mask.sum(1).tolist())
+            some.sampled = torch.cat([by_row[row] for row in rows])
+        return some

@@ -8,40 +8,37 @@ Tokens, pairs and prompts have their row's other columns in `.columns`.
 A row that cannot be used is dropped and counted. docs/data.md shows the layouts, and which tokens are trained.
 """
 
+from plainrlhf.chat import Tokenizer, base_model, load_tokenizer
+from plainrlhf.data._columns import listed
 from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._flags import Flags
-from plainrlhf.data._judging import (
-    PastRun,
-    encoded_for,
-    formatted_for,
-    held_out_by,
-    holds_pairs,
-    pairs_to_judge,
-    prompts_to_judge,
-    tasks_to_judge,
-)
 from plainrlhf.data._labelled import count_labels
-from plainrlhf.data._load import load_labelled, load_pairs, load_prompts, load_tasks, load_texts
-from plainrlhf.data._paths import listed
+from plainrlhf.data._mixture import joined
+from plainrlhf.data._reader import Reader
 from plainrlhf.data._sources import is_hub_id
-from plainrlhf.data._tokenizer_loading import base_model
-from plainrlhf.data._tokenizer_loading import load as load_tokenizer
-from plainrlhf.data._tokens import Tokenizer
-from plainrlhf.data._turns import Turns
+from plainrlhf.data._splits import (
+    held_out_parts,
+    holds_pairs,
+    load_labelled,
+    load_pairs,
+    load_prompts,
+    load_tasks,
+    load_texts,
+)
+from plainrlhf.data._tasks import TaskReader
 
 __all__ = [
     "Dataset",
     "Flags",
-    "PastRun",
+    "Reader",
+    "TaskReader",
     "Tokenizer",
-    "Turns",
     "base_model",
     "count_labels",
-    "encoded_for",
-    "formatted_for",
-    "held_out_by",
+    "held_out_parts",
     "holds_pairs",
     "is_hub_id",
+    "joined",
     "listed",
     "load_labelled",
     "load_pairs",
@@ -49,7 +46,4 @@ __all__ = [
     "load_tasks",
     "load_texts",
     "load_tokenizer",
-    "pairs_to_judge",
-    "prompts_to_judge",
-    "tasks_to_judge",
 ]

@@ -14,13 +14,13 @@ import pyarrow as pa
 from plainrlhf import console
 from plainrlhf._checksum import checksum
 from plainrlhf.console import UserError
-from plainrlhf.data import _splitting
+from plainrlhf.data import _prompt_boundary
+from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._reader import Entry, digest, question_hash
-from plainrlhf.data._report import FileReport
 
 _SCHEMA = pa.schema(
     dict.fromkeys(["ids", "edges"], pa.list_(pa.list_(pa.int32())))
-    | dict.fromkeys(["row", "hash", "question", "earlier_question"], pa.int64())
+    | dict.fromkeys(["row", "hash", "question"], pa.int64())
     | dict.fromkeys(["more", "others"], pa.string())
 )
 
@@ -37,7 +37,8 @@ class Cached(NamedTuple):
 
 def cached(key: object, read: Read) -> Cached:
     """The file's name also covers the code that reads, so ids are never stale."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(__file__).parent.parent
+    code = [path.read_bytes() for path in sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")])]
     path = huggingface_hub.cached_assets_path("plainrlhf") / f"{digest([key, code])}.arrow"
     with filelock.FileLock(path.with_suffix(".lock")):  # one process tokenizes while the others wait
         try:
@@ -77,7 +78,7 @@ def _write(path: Path, read: Read) -> dict[str, object]:
             writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
             tokens.update(repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode())
             others.update(repr([each["others"] for each in chunk]).encode())
-    shortest = _splitting.shortest_openings({opening for report in reports for opening in report.openings or ()})
+    shortest = _prompt_boundary.shortest_openings({opening for report in reports for opening in report.openings or ()})
     return {
         "checksum": checksum(path),
         "tokens": tokens.hexdigest(),

@@ -14,10 +14,10 @@ import numpy as np
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.data import _cache, _preview, _ratings, _report
+from plainrlhf.data import _cache, _file_report, _preferences, _preview
+from plainrlhf.data._file_report import FileReport
+from plainrlhf.data._raw_rows import Part, naming
 from plainrlhf.data._reader import Entry, Reader, digest
-from plainrlhf.data._report import FileReport
-from plainrlhf.data._row import Part, naming
 from plainrlhf.data._sources import Source
 from plainrlhf.records import Columns, Prompt, tokens_of
 
@@ -54,8 +54,7 @@ class Dataset:
             console.say(f"  left out {left_out}")
 
     def _use_cache(self) -> None:
-        key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self._reader.flags.data_rules]
-        key.append(self.tokenizer.scores_after_eos)
+        key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self.tokenizer.scores_after_eos]
         self._cached = _cache.cached(key, self._entries)
         self._rows = np.arange(len(self._cached.table))
         self._reports = self._cached.reports
@@ -66,7 +65,7 @@ class Dataset:
         reports.clear()
         parts: Iterable[Part] = self._source.parts()
         if (layout := self._reader.new_layout()).pairs_ratings:
-            parts = _ratings.by_prompt(parts, layout)
+            parts = _preferences.ratings_by_prompt(parts, layout.rating)
         for part in parts:
             layout = self._reader.new_layout()
             report = FileReport(reading=part.notes, openings=None if self.streaming else set())
@@ -81,7 +80,7 @@ class Dataset:
             if self.streaming:
                 self._say(is_whole=True)
         if not any(report.kept for report in reports):
-            dropped = "; ".join(line for report in reports for line in _report.listed(report.dropped))
+            dropped = "; ".join(line for report in reports for line in _file_report.listed(report.dropped))
             raise UserError(f"{self.name}: no row is left to use. Dropped: {dropped}.")
 
     def __len__(self) -> int:
@@ -134,6 +133,10 @@ class Dataset:
         return any(report.is_chat for part in self.parts for report in part._reports)
 
     @property
+    def is_for_scorer(self) -> bool:
+        return self.parts[0]._reader.for_scorer
+
+    @property
     def column_names(self) -> set[str]:
         """Those that any row read so far hands to a reward function."""
         return {name for part in self.parts for report in part._reports for name in report.columns}
@@ -150,11 +153,6 @@ class Dataset:
         if not self._cached.same_prompt:
             return own
         return np.array([self._cached.same_prompt.get(question, question) for question in own.tolist()], np.int64)
-
-    @property
-    def earlier_questions(self) -> np.ndarray:
-        """The same by data rules 1, where an implicit prompt's hash took in its answer and a task's its whole row."""
-        return self._cached.table["earlier_question"].to_numpy()[self._rows]
 
     def only(self, wanted: np.ndarray) -> Dataset:
         part = copy.copy(self)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 
+from plainrlhf.chat import Row, Unusable, values
+from plainrlhf.chat.values import is_empty
 from plainrlhf.console import UserError
-from plainrlhf.data import _exports, _splitting, _values
+from plainrlhf.data import _export_quirks, _prompt_boundary
 from plainrlhf.data._flags import Flags
-from plainrlhf.data._row import ANSWERS_NEEDED, Kind, Row, Unusable
-from plainrlhf.data._values import is_empty
+from plainrlhf.data._raw_rows import ANSWERS_NEEDED, Kind
 from plainrlhf.records import Chat, Columns
 
 _READ_BUT_NOT_TRAINED = {"pairs": [], "texts": ["rejected"], "prompts": ["chosen", "rejected"]}
@@ -19,7 +20,6 @@ class Fields:
     def __init__(self, raw: Columns, found: dict[str, str], layout: list[str], kind: Kind, flags: Flags) -> None:
         self._raw = raw
         self._flags = flags
-        self._mends = flags.data_rules > 1
         self.found = found
         self._layout = layout
         self._kind = kind
@@ -38,31 +38,24 @@ class Fields:
         return self.peek(field)
 
     def read_ids(self) -> None:
-        self._row.question = self._row.ids = [
-            _values.ids(self.take(field), self.found[field]) for field in self._layout
-        ]
+        self._row.question = self._row.ids = [values.ids(self.take(field), self.found[field]) for field in self._layout]
 
     def texts(self) -> list[str | Chat]:
         """Of the layout's fields."""
-        values = [_values.chat_from_text(self.take(field), self.found[field]) for field in self._layout]
-        first = values[0]
+        given = [values.chat_from_text(self.take(field), self.found[field]) for field in self._layout]
+        first = given[0]
         if self._layout[-1] in ("completion", "text") and not isinstance(first, list | dict):
-            values[-1] = self.peek(self._layout[-1])  # a plain task whose answer happens to be a chat in JSON
+            given[-1] = self.peek(self._layout[-1])  # a plain task whose answer happens to be a chat in JSON
         if isinstance(first, dict) and "messages" in first:  # OpenAI's `input`
             self._row.unused += [f"input.{key}" for key in first if key not in ("messages", "tools")]
-            self._row.template_kwargs |= self._tools(first.get("tools"))
-            values[0] = first["messages"]
-        if self._mends and "'arguments': {" in repr(values):  # arguments that are JSON text keep their nulls
-            tools = self._row.template_kwargs | self._tools(self.peek("tools"))
-            values = _exports.with_own_arguments(values, tools.get("tools", []))
-        if _exports.as_turns(first) and _exports.as_turns(values[-1]):
+            self._row.template_kwargs |= _tools(first.get("tools"))
+            given[0] = first["messages"]
+        if "'arguments': {" in repr(given):  # arguments that are JSON text keep their nulls
+            tools = self._row.template_kwargs | _tools(self.peek("tools"))
+            given = _export_quirks.with_own_arguments(given, tools.get("tools", []))
+        if _export_quirks.as_turns(first) and _export_quirks.as_turns(given[-1]):
             self._row.notes.add("a JSON list is read as text; if it holds turns, make messages of them with --row-fn")
-        return [_values.text_or_chat(value, self.found[name]) for name, value in zip(self._layout, values, strict=True)]
-
-    def _tools(self, value: object) -> Columns:
-        if self._mends:
-            value = _exports.without_nulls(value, kept=["default"])
-        return _values.tools_option(value)
+        return [values.text_or_chat(value, self.found[name]) for name, value in zip(self._layout, given, strict=True)]
 
     def read_texts(self, texts: list[str | Chat], is_alpaca: bool, is_templated: Callable[[str], bool]) -> None:
         row = self._row
@@ -83,39 +76,38 @@ class Fields:
                 prompt = self._with_context(prompt, is_chat)
 
         if is_chat:
-            if self._mends:
-                prompt, answers = _splitting.in_one_form(prompt, answers)
-            row.prompt, row.answers = _splitting.chats(prompt, answers, self._kind == "prompts", row.notes)
-            row.is_started = self._has_prompt and _splitting.is_started(row.prompt, row.answers)
+            prompt, answers = _prompt_boundary.in_one_form(prompt, answers)
+            row.prompt, row.answers = _prompt_boundary.chats(prompt, answers, self._kind == "prompts", row.notes)
+            row.is_started = self._has_prompt and _prompt_boundary.is_started(row.prompt, row.answers)
             self._add_earlier_turns()
         elif self._has_prompt:
             row.prompt = prompt
             row.answers = answers
         else:
-            row.prompt, row.answers = _splitting.strings(list(map(str, answers)), self._kind, row.notes)
-            row.opening = _splitting.shared_opening(row.prompt, row.answers)
-        row.is_dialogue |= is_chat or _splitting.is_transcript(row.prompt)
-        row.question = _splitting.question(row, self._has_prompt)
+            row.prompt, row.answers = _prompt_boundary.strings(list(map(str, answers)), self._kind, row.notes)
+            row.opening = _prompt_boundary.shared_opening(row.prompt, row.answers)
+        row.is_dialogue |= is_chat or _prompt_boundary.is_transcript(row.prompt)
+        row.question = [row.opening] if row.opening else _prompt_boundary.question(row, self._has_prompt)
         self._check_not_empty(row.answers if is_chat else answers)
         row.answers = row.answers[: ANSWERS_NEEDED[self._kind]]
 
     def _check_not_empty(self, answers: Sequence[str | Chat]) -> None:
         row = self._row
         if self._kind == "prompts":
-            if _splitting.is_blank(row.prompt[: len(row.prompt) - row.is_started]):
+            if _prompt_boundary.is_blank(row.prompt[: len(row.prompt) - row.is_started]):
                 raise Unusable("empty prompt")
-        elif any(map(_splitting.is_blank, answers)):
+        elif any(map(_prompt_boundary.is_blank, answers)):
             raise Unusable("empty answer")
         else:
-            row.answers_nothing = _splitting.answers_nothing(row, self._has_prompt)
+            row.answers_nothing = _prompt_boundary.answers_nothing(row, self._has_prompt)
 
     def _with_context(self, prompt: str, is_chat: bool) -> str:
         if self.peek("input") and self.found["input"] != self.found[self._layout[0]]:  # Alpaca's
-            prompt += "\n\n" + _values.text(self.take("input"), self.found["input"])
+            prompt += "\n\n" + values.text(self.take("input"), self.found["input"])
         context = self.peek("context")
         if not isinstance(context, str) or is_empty(context):
             return prompt
-        context = _values.text(self.take("context"), self.found["context"])
+        context = values.text(self.take("context"), self.found["context"])
         if context.strip() in prompt:
             return prompt
         if is_chat:
@@ -128,8 +120,8 @@ class Fields:
         messages = [message for chat in (prompt, *self._row.answers) for message in chat]
         if prompt and not is_empty(self.peek("history")):
             place = int(prompt[0]["role"] == "system")
-            prompt[place:place] = _values.history(self.take("history"), self.found["history"])
-        system = _values.text(self.peek("system"), "system")
+            prompt[place:place] = values.history(self.take("history"), self.found["history"])
+        system = values.text(self.peek("system"), "system")
         if all(message["role"] != "system" for message in messages):
             self.take("system")
             if system.strip():
@@ -160,13 +152,13 @@ class Fields:
         if self._flags.system_prompt:  # only now, so that it changes no row's `question`
             self._add_system_prompt()
         if self._kind == "pairs":
-            row.margin = _values.number(self.take("margin"), "margin")
+            row.margin = values.number(self.take("margin"), "margin")
         if row.is_chat:
-            row.template_kwargs |= self._tools(self.take("tools"))
-            if self._mends and "tools" in row.template_kwargs:
+            row.template_kwargs |= _tools(self.take("tools"))
+            if "tools" in row.template_kwargs:
                 self._drop_tools_if_listed()
             self.take("chat_template_kwargs")
-        options = _values.as_json(self.peek("chat_template_kwargs"), "chat_template_kwargs", dict) or {}
+        options = values.as_json(self.peek("chat_template_kwargs"), "chat_template_kwargs", dict) or {}
         row.template_kwargs = options | row.template_kwargs
 
         used = {self.found.get(field) for field in self._taken if field not in _READ_BUT_NOT_TRAINED[self._kind]}
@@ -175,3 +167,7 @@ class Fields:
                 is_reached_into = any(str(path).startswith(f"{column}.") for path in used)
                 row.unused.append(f"the rest of {column}" if is_reached_into else column)
         return row
+
+
+def _tools(value: object) -> Columns:
+    return values.tools_option(_export_quirks.without_nulls(value, kept=["default"]))

@@ -14,14 +14,14 @@ from typing import IO, Any
 import charset_normalizer
 
 from plainrlhf import console
+from plainrlhf.chat.values import MAX_NESTING
 from plainrlhf.console import UserError
-from plainrlhf.data import _tables
+from plainrlhf.data import _csv
 from plainrlhf.records import Columns
 
 Rows = Iterator[tuple[int, object]]  # each with its number
 
 MAX_ROW_CHARS = 4_000_000
-MAX_NESTING = 64
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
@@ -101,7 +101,7 @@ def _text_rows(path: Path, file: IO[str], is_column: Callable[[str], bool], note
         if "json" in suffix(path) or start.lstrip().startswith("{"):
             return _json_lines(path, file)
     csv.field_size_limit(MAX_ROW_CHARS)
-    return _tables.rows(path, (line for _, line in _lines(path, file)), start, is_column, notes)
+    return _csv.rows(path, (line for _, line in _lines(path, file)), start, is_column, notes)
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-import tyro
-
+from plainrlhf.chat import values
 from plainrlhf.console import Count, Fraction
-from plainrlhf.data import _values
 from plainrlhf.records import Columns
 
 
@@ -52,14 +50,12 @@ class Flags:
     """JSON for the chat template, as in: '{"enable_thinking": false}'. A row's own values override these."""
     template_date: str | None = None
     """What a chat template prints as today, as YYYY-MM-DD. A resumed run keeps its first day."""
-    data_rules: tyro.conf.Suppress[int] = 2
-    """No flag. A stored run that began under rules 1 has to get the tokens and the held-out rows that it got then."""
 
     def length_limit(self, of_model: int) -> int:
         return self.max_length or min(1024, of_model)
 
     def template_options(self) -> Columns:
-        return _values.as_json(self.chat_template_kwargs, "--chat-template-kwargs", dict) or {}
+        return values.as_json(self.chat_template_kwargs, "--chat-template-kwargs", dict) or {}
 
     @property
     def holds_out(self) -> bool:

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 
+from plainrlhf.chat import Row, Unusable, values
 from plainrlhf.console import UserError
-from plainrlhf.data import _advice, _paths, _values
+from plainrlhf.data import _columns
 from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._fields import Fields
 from plainrlhf.data._layouts import Layout
 from plainrlhf.data._reader import Entry, Reader
-from plainrlhf.data._row import Row, Unusable
 from plainrlhf.records import Columns, Labelled
 
 _WORDS = {"desirable": True, "undesirable": False, "positive": True, "negative": False, "-1.0": False}
@@ -46,8 +46,8 @@ class _LabelledLayout(Layout):
             return
         self._kind = "texts"
         if "label" not in self._find(raw):
-            advice = _advice.generic(["prompt", "completion", "label"])
-            raise UserError(f"no column 'label', and no pair of answers. {_paths.listed(raw)} {advice}")
+            advice = _columns.general_advice(["prompt", "completion", "label"])
+            raise UserError(f"no column 'label', and no pair of answers. {_columns.listed(raw)} {advice}")
 
     def _single(self, raw: Columns) -> Row:
         (row,) = super().parse(raw)
@@ -64,15 +64,15 @@ class _LabelledLayout(Layout):
         return row
 
     def _is_liked(self, value: object, column: str) -> bool:
-        if _values.is_empty(value):
+        if values.is_empty(value):
             raise Unusable("no thumbs up or down")
         label = str(value).strip().lower()
         self._labels_seen |= {label.split(".")[0]}
         question = "is that a thumbs up or down? Write true or false."
-        if (is_liked := _WORDS.get(label, _values.yes_or_no(label))) is None:
-            raise _values.refusal(column, f"holds {str(value)[:60]!r}: {question}")
+        if (is_liked := _WORDS.get(label, values.yes_or_no(label))) is None:
+            raise values.refusal(column, f"holds {str(value)[:60]!r}: {question}")
         if {"0", "-1"} <= self._labels_seen:
-            raise _values.refusal(column, f"holds both 0 and -1: {question}")
+            raise values.refusal(column, f"holds both 0 and -1: {question}")
         return is_liked
 
     def _check_thumbs(self, fields: Fields) -> None:

@@ -5,11 +5,12 @@ import functools
 import re
 from collections.abc import Callable
 
+from plainrlhf.chat import Row, Unusable, values
+from plainrlhf.chat.values import is_empty, normal, refusal
 from plainrlhf.console import UserError
-from plainrlhf.data import _advice, _exports, _fields, _paths, _values, _verdicts
+from plainrlhf.data import _columns, _export_quirks, _fields, _preferences
 from plainrlhf.data._flags import Flags
-from plainrlhf.data._row import Kind, Row, Unusable
-from plainrlhf.data._values import is_empty, normal, refusal
+from plainrlhf.data._raw_rows import Kind
 from plainrlhf.records import Columns
 
 Found = dict[str, str]  # the column of each field that a row has
@@ -27,7 +28,7 @@ _FIELDS = {
 _FIELDS |= {name: [name] for name in ("input", "context", "history", "text", "margin", "tools", "chat_template_kwargs")}
 _FIELDS |= {name: [name] for name in ("input_ids", "chosen_input_ids", "rejected_input_ids")}
 _ASKING = ("prompt", "messages", "system", "input", "context", "history", "tools", "chat_template_kwargs")
-_KNOWN = [*_FIELDS, *_verdicts.FIELDS]
+_KNOWN = [*_FIELDS, *_preferences.FIELDS]
 # The sets of fields that make a row of each kind, in order of preference.
 _WHOLE_TEXTS = ["chosen", "rejected"]
 _PAIRS = [["prompt", *_WHOLE_TEXTS], ["messages", *_WHOLE_TEXTS], _WHOLE_TEXTS]
@@ -40,7 +41,7 @@ _LAYOUTS = {
 
 def check_fields(flags: Flags) -> None:
     """Where there is no reward function to ask for a column by any other name."""
-    for name in _paths.by_name(flags.columns).keys() - _KNOWN:
+    for name in _columns.by_name(flags.columns).keys() - _KNOWN:
         raise UserError(f"--columns {name}=: write FIELD=COLUMN, where FIELD is one of {', '.join(_KNOWN)}.")
 
 
@@ -53,7 +54,7 @@ class Layout:
         self._kind = kind
         self._flags = flags
         self._is_templated = is_templated
-        self._mapped = {name: normal(path) for name, path in _paths.by_name(flags.columns).items()}
+        self._mapped = {name: normal(path) for name, path in _columns.by_name(flags.columns).items()}
         self.pairs_ratings = kind != "prompts" and bool(self._mapped.get("score"))
         if self.pairs_ratings and flags.streaming:
             raise UserError("--columns score= has to read all rows first, so it does not go with --streaming.")
@@ -65,35 +66,34 @@ class Layout:
 
         # What the first row decides.
         self._required: list[str] = []
-        self._verdicts: _verdicts.Verdicts | None = None
+        self._verdicts: _preferences.Verdicts | None = None
         self._has_thumbs: bool | None = None
         self.description = ""
 
     def is_column(self, name: str) -> bool:
-        return any(normal(name) in names for names in self._names.values()) or _verdicts.is_column(name)
+        return any(normal(name) in names for names in self._names.values()) or _preferences.is_column(name)
 
     def fits(self, raw: Columns) -> bool:
         """Is the row of this kind at all?"""
-        is_told = bool(self._mapped.keys() & _verdicts.FIELDS or self._flags.answer_order)
-        return bool(self._layouts_with(self._find(raw))) or is_told or _verdicts.is_judged(raw)
+        is_told = bool(self._mapped.keys() & _preferences.FIELDS or self._flags.answer_order)
+        return bool(self._layouts_with(self._find(raw))) or is_told or _preferences.is_judged(raw)
 
     def parse(self, raw: Columns) -> list[Row]:
         """One row, or a pair for every two answers of a ranked list."""
         found = self._find(raw)
-        if self._flags.data_rules > 1:
-            raw = self._with_turns_as_chats(raw, found)
+        raw = self._with_turns_as_chats(raw, found)
         if not self._required:
             self._choose(found, raw)
         if not self._verdicts:
             return [self._row(raw, found)]
 
-        if not (pairs := _verdicts.pairs(self._verdicts, raw)):
+        if not (pairs := _preferences.pairs(self._verdicts, raw)):
             raise Unusable("a tie, or no verdict")
         if self._kind != "pairs":
             pairs = pairs[:1]
         elif len(pairs) > 1:  # one blank answer must not cost the row its other pairs
             pairs = [pair for pair in pairs if not any(map(is_empty, pair))] or pairs
-        replaced = _verdicts.columns(self._verdicts)
+        replaced = _preferences.columns(self._verdicts)
         rest = {column: value for column, value in raw.items() if column not in replaced}
         found = {field: column for field, column in found.items() if column not in replaced}
         found |= {"chosen": f"the better of {replaced[0]}", "rejected": "the answers that lost"}
@@ -104,19 +104,21 @@ class Layout:
         found = self._find(raw)
         answer = found.get("completion") or found.get("messages")
         if not answer or "score" not in found:
-            raise UserError(f"no rated answer. {_paths.listed(raw)} {_advice.generic(['completion', 'score'])}")
+            raise UserError(
+                f"no rated answer. {_columns.listed(raw)} {_columns.general_advice(['completion', 'score'])}"
+            )
         score = raw[found["score"]]
-        _values.number(score, found["score"])
+        values.number(score, found["score"])
         asking = {found[field]: raw[found[field]] for field in _ASKING if found.get(field) not in (None, answer)}
-        chat = _values.text_or_chat(_values.chat_from_text(raw[answer], answer), answer)
+        chat = values.text_or_chat(values.chat_from_text(raw[answer], answer), answer)
         return repr([asking, answer, isinstance(chat, list) and chat[:-1]]), asking, score
 
     def _with_turns_as_chats(self, raw: Columns, found: Found) -> Columns:
-        if "prompt" not in found or not _exports.as_turns(raw[found["prompt"]]):
+        if "prompt" not in found or not _export_quirks.as_turns(raw[found["prompt"]]):
             return raw
         sides = [found[field] for field in ("chosen", "rejected", "first", "second") if field in found]
-        sides = sides if len(sides) == 2 else _verdicts.two_answers(raw)
-        chats = _exports.chats_from_turns(raw[found["prompt"]], [raw[side] for side in sides])
+        sides = sides if len(sides) == 2 else _preferences.two_answers(raw)
+        chats = _export_quirks.chats_from_turns(raw[found["prompt"]], [raw[side] for side in sides])
         return raw | dict(zip([found["prompt"], *sides], chats, strict=False))
 
     def _find(self, raw: Columns) -> Found:
@@ -127,7 +129,7 @@ class Layout:
                 found[field] = columns[0]
         for field in ("context", "history"):  # alone, either is the prompt
             if field in found and not found.keys() & {"prompt", "messages"}:
-                value = _values.from_text(raw[found[field]])
+                value = values.from_text(raw[found[field]])
                 are_pairs = isinstance(value, list) and any(isinstance(turn, list | tuple) for turn in value)
                 if not is_empty(value) and not are_pairs:
                     found["prompt"] = found.pop(field)
@@ -140,18 +142,18 @@ class Layout:
         for name, column in self._mapped.items():
             is_needed = any(name in fields for fields in _LAYOUTS[self._kind]) and column
             if name not in found and (is_needed or name not in _KNOWN):
-                raise UserError(f"--columns {name}={column}: no such column. {_paths.listed(raw)}")
+                raise UserError(f"--columns {name}={column}: no such column. {_columns.listed(raw)}")
         layouts = self._layouts_with(found)
         if self.pairs_ratings:
             answer = found.pop("completion", None) or found.pop("messages")
-            self._verdicts = _verdicts.AnswerList([answer], [found["score"]])
+            self._verdicts = _preferences.AnswerList([answer], [found["score"]])
         elif not layouts or (self._kind == "texts" and not self._has_answer(found, raw)):
-            self._verdicts = _verdicts.find(raw, self._mapped, self._flags)
+            self._verdicts = _preferences.find(raw, self._mapped, self._flags)
         if self._verdicts:
             layouts = [fields for fields in _PAIRS if set(fields) <= {*found, *_WHOLE_TEXTS}]
         if not layouts:
             works = functools.partial(self._reads, raw)
-            raise UserError(_advice.ask_for_columns(self._kind, found, raw, self._flags.columns, works))
+            raise UserError(_columns.ask_for_columns(self._kind, found, raw, self._flags.columns, works))
         self._required = max(layouts, key=lambda fields: len(self._mapped.keys() & fields))
         if "completion" in self._required and "completion" not in self._mapped:
             self._refuse_bare_answer(found["completion"], raw)
@@ -164,20 +166,22 @@ class Layout:
             return False
 
     def _refuse_bare_answer(self, column: str, raw: Columns) -> None:
-        working = [name for name in raw if re.search(_advice.WORKING, normal(name))]
+        working = [name for name in raw if re.search(_columns.WORKING, normal(name))]
         if working and normal(column) == "answer":
-            raise UserError(f"train on {working[0]!r} or on {column!r}? {_advice.generic(['prompt', 'completion'])}")
+            raise UserError(
+                f"train on {working[0]!r} or on {column!r}? {_columns.general_advice(['prompt', 'completion'])}"
+            )
 
     def _has_answer(self, found: Found, raw: Columns) -> bool:
         if "messages" in found:
-            chat = _values.text_or_chat(_values.chat_from_text(raw[found["messages"]], "messages"), found["messages"])
+            chat = values.text_or_chat(values.chat_from_text(raw[found["messages"]], "messages"), found["messages"])
             if isinstance(chat, list) and chat and chat[-1]["role"] == "assistant":
                 return True
         return "completion" in found or "text" in found or set(_WHOLE_TEXTS) <= set(found) or "chosen" in self._mapped
 
     def _describe(self, found: Found, raw: Columns) -> str:
         if self._verdicts:
-            shown = [found[field] for field in self._required[:-2]] + _verdicts.columns(self._verdicts)
+            shown = [found[field] for field in self._required[:-2]] + _preferences.columns(self._verdicts)
         else:
             shown = [found[field] for field in self._required]
         description = ", ".join(shown)
@@ -203,9 +207,9 @@ class Layout:
             is_alpaca = normal(found[layout[0]]) == "instruction" and "prompt" not in self._mapped
             fields.read_texts(texts, is_alpaca, self._is_templated)
         row = fields.finished()
-        if self._flags.data_rules > 1:  # a reward function may ask for a column by the name that --columns gave it
-            row.columns |= {name: raw[found[name]] for name in self._mapped if name in found and name != layout[0]}
-        if "chosen" in self._mapped and _verdicts.has_verdict(list(row.others)):
+        # A reward function may ask for a column by the name that --columns gave it.
+        row.columns |= {name: raw[found[name]] for name in self._mapped if name in found and name != layout[0]}
+        if "chosen" in self._mapped and _preferences.has_verdict(list(row.others)):
             row.notes.add("a column seems to say which answer won, but --columns chosen= overrules it")
         return row
 
@@ -215,7 +219,7 @@ class Layout:
             if self._has_thumbs:
                 raise Unusable("no thumbs up or down")
             return
-        is_liked = _values.yes_or_no(label)
+        is_liked = values.yes_or_no(label)
         if self._has_thumbs is None:
             self._has_thumbs = is_liked is not None
         if not self._has_thumbs:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from plainrlhf import console
 from plainrlhf._checksum import checksum
-from plainrlhf.data._tokens import Tokenizer
+from plainrlhf.chat import Tokenizer
 from plainrlhf.records import Labelled, Pair, Prompt, Tokens
 
 _Shown = Tokens | Pair | Prompt | Labelled

@@ -1,19 +1,18 @@
 """A user's row as the entries that the cache stores, and an entry as the example that a script gets."""
 
-import copy
 import hashlib
 import json
 from typing import TypedDict
 
 import numpy as np
 
+from plainrlhf.chat import Row, Tokenizer, Unusable
 from plainrlhf.console import UserError
+from plainrlhf.data._csv import Unnamed
+from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._layouts import Layout
-from plainrlhf.data._report import FileReport
-from plainrlhf.data._row import Kind, Row, Unusable
-from plainrlhf.data._tables import Unnamed
-from plainrlhf.data._tokens import Tokenizer
+from plainrlhf.data._raw_rows import Kind
 from plainrlhf.records import Columns, Labelled, Pair, Prompt, Tokens
 
 Example = Tokens | Pair | Prompt | Labelled | Columns
@@ -25,7 +24,6 @@ class Entry(TypedDict):
     edges: list[list[int]]  # where each side's answers start and end, in turn
     hash: int  # of the ids
     question: int  # a hash of the prompt
-    earlier_question: int  # the same by data rules 1
     more: str  # what else the example holds, as JSON
     others: str  # the row's other columns, as JSON
 
@@ -58,7 +56,7 @@ class Reader:
         self.flags = flags
         self.tokenizer = tokenizer.on_day(flags.template_date)
         self.kind = kind
-        self._for_scorer = for_scorer
+        self.for_scorer = for_scorer
         self._options = flags.template_options()
         self.max_length = flags.length_limit(tokenizer.max_length)
         self.room = self.max_length - reserve
@@ -71,26 +69,11 @@ class Reader:
             )
 
     def fingerprint(self, source: str) -> str:
-        """Of how that source is read. Stored runs on a stream hold it, so what goes into it must not change."""
+        """Of how that source is read."""
         flags = self.flags
-        settings: tuple[object, ...] = (
-            self.kind,
-            self._for_scorer,
-            self.room,
-            flags.columns,
-            flags.chat,
-            flags.truncate,
-        )
-        later = (flags.encoding, flags.winner_values, flags.answer_order, self._options)
-        if any(later):
-            settings += (later,)
-        if flags.system_prompt:
-            settings += (flags.system_prompt,)
-        tokenizer = self.tokenizer
-        if self._for_scorer and flags.streaming:  # as the scorer will have it
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.use_distinct_pad()
-        return digest([source, tokenizer.fingerprint(), settings])
+        of_rows = flags.columns, flags.encoding, flags.winner_values, flags.answer_order
+        of_tokens = flags.chat, flags.system_prompt, self._options, flags.truncate, self.room, self.for_scorer
+        return digest([source, self.kind, of_rows, of_tokens, self.tokenizer.fingerprint()])
 
     def new_layout(self) -> Layout:
         """Each file has its own."""
@@ -107,7 +90,7 @@ class Reader:
         for row in rows:
             if row.is_chat:
                 row.template_kwargs = self._options | row.template_kwargs
-            if row.margin and not self._for_scorer:
+            if row.margin and not self.for_scorer:
                 row.unused.append("margin")
             report.see(row)
             try:
@@ -119,12 +102,12 @@ class Reader:
         return entries
 
     def _encode(self, row: Row, report: FileReport) -> list[Tokens]:
-        if row.answers_nothing and self.flags.data_rules > 1:
+        if row.answers_nothing:
             raise Unusable("empty prompt")
         if self.kind == "prompts":
             sides = [Tokens.join(self.tokenizer.encode_prompt(row), [])]
         else:
-            sides = self.tokenizer.encode_answers(row, self._for_scorer)
+            sides = self.tokenizer.encode_answers(row, self.for_scorer)
         if _are_identical(sides):
             raise Unusable("identical answers")
         length = max(side.size for side in sides)
@@ -143,7 +126,7 @@ class Reader:
             row.prompt = self.tokenizer.decode(sides[0].ids[: self.room], special=False)
         elif not self.flags.truncate:
             raise Unusable(f"longer than --max-length ({self.room} tokens)")
-        sides = [self.tokenizer.cut(side, self.room, self._for_scorer) for side in sides]
+        sides = [self.tokenizer.cut(side, self.room, self.for_scorer) for side in sides]
         if not self._has_tokens(sides):
             raise Unusable("no answer left within --max-length")
         if _are_identical(sides):
@@ -162,8 +145,7 @@ class Reader:
             ids=ids,
             edges=[np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides],
             hash=short_hash(ids),
-            question=question_hash(row.prompt_key),
-            earlier_question=question_hash(row.question),
+            question=question_hash(row.question),
             more=json.dumps(self._more(row, ids[0]), default=str),
             others=json.dumps({} if self.kind == "prompts" else row.others, default=str),
         )

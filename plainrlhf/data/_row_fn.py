@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from plainrlhf import _seeding, console
 from plainrlhf._user_code import Importer
 from plainrlhf.console import UserError
-from plainrlhf.data._row import RawRow, naming
+from plainrlhf.data._raw_rows import RawRow, naming
 
 
 class RowFunction:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.data import _exports, _files, _paths
+from plainrlhf.data import _columns, _export_quirks, _files
 from plainrlhf.data._flags import Flags
-from plainrlhf.data._row import Part, RawRow
+from plainrlhf.data._raw_rows import Part, RawRow
 from plainrlhf.data._row_fn import RowFunction
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -89,14 +89,13 @@ class Source:
             yield Part(self._reshaped(_checked(self._name, enumerate(self._dataset, 1)), row_fn, is_arrow=True), [])
 
     def _reshaped(self, rows: Iterator[RawRow], row_fn: RowFunction | None, is_arrow: bool) -> Iterator[RawRow]:
-        paths = list(_paths.by_name(self._flags.columns).values())
-        if self._flags.data_rules > 1:
-            rows = _exports.marking_totals(rows)
+        paths = list(_columns.by_name(self._flags.columns).values())
+        rows = _export_quirks.marking_totals(rows)
         for row in row_fn(rows) if row_fn else rows:
             _files.check_size(row.columns, row.where)
-            columns = _paths.with_columns_for(paths, row.columns)
+            columns = _columns.with_columns_for(paths, row.columns)
             if is_arrow:
-                columns = {name: _exports.without_nulls(value) for name, value in columns.items()}
+                columns = {name: _export_quirks.without_nulls(value) for name, value in columns.items()}
             yield row._replace(columns=columns)
 
 

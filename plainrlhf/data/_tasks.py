@@ -2,13 +2,13 @@
 
 import json
 
+from plainrlhf.chat import Unusable, values
 from plainrlhf.console import UserError
-from plainrlhf.data import _paths, _values
+from plainrlhf.data import _columns
+from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._layouts import Layout
 from plainrlhf.data._reader import Entry, Reader, named_columns, question_hash, short_hash
-from plainrlhf.data._report import FileReport
-from plainrlhf.data._row import Unusable
 from plainrlhf.records import Columns
 
 
@@ -21,7 +21,7 @@ class TaskReader(Reader):
     def entries(self, layout: Layout, raw: Columns, number: int, report: FileReport) -> list[Entry]:
         row = self._renamed(raw)
         for name, value in row.items():
-            _values.check_text(value, name)
+            values.check_text(value, name)
         report.layout = ", ".join(row)
         report.columns |= dict.fromkeys(row)
         report.is_chat = True
@@ -34,7 +34,6 @@ class TaskReader(Reader):
             edges=[],
             hash=short_hash(content),
             question=question_hash(self._question(row)),
-            earlier_question=question_hash(row.get("prompt", row)),
             more=content,
             others="",
         )
@@ -43,10 +42,10 @@ class TaskReader(Reader):
     def _renamed(self, raw: Columns) -> Columns:
         """By --columns NAME=COLUMN, where NAME= leaves one out."""
         row = named_columns(raw)
-        paths = _paths.by_name(self.flags.columns)
+        paths = _columns.by_name(self.flags.columns)
         for name, column in paths.items():
             if (column or name) not in raw:
-                raise UserError(f"--columns {name}={column}: write NAME=COLUMN. {_paths.listed(raw)}")
+                raise UserError(f"--columns {name}={column}: write NAME=COLUMN. {_columns.listed(raw)}")
             if column not in paths:  # two names may be swapped
                 row.pop(column or name, None)
             if column:
@@ -56,7 +55,7 @@ class TaskReader(Reader):
     def _question(self, row: Columns) -> object:
         """The prompt as any other script finds it, so that all hold out the same ones. A row without one is its own."""
         try:
-            return self.new_layout().parse(row)[0].prompt_key
+            return self.new_layout().parse(row)[0].question
         except (UserError, Unusable):
             return row.get("prompt", row)
 

@@ -10,7 +10,15 @@ where the embeddings are padded. `.hf` is the transformers or peft model inside.
 they are a few numbers a token, and the scripts need no devices.
 """
 
-from plainrlhf.models._build import (
+from plainrlhf.models._after_backward import balance_routers
+from plainrlhf.models._drawing import Sampling
+from plainrlhf.models._fast_sampler import KVCache
+from plainrlhf.models._flags import Flags
+from plainrlhf.models._loading import merged
+from plainrlhf.models._memory_plan import Plan
+from plainrlhf.models._model import Model
+from plainrlhf.models._policy import Policy
+from plainrlhf.models._roles import (
     check_teacher,
     frozen_copy,
     is_scorer,
@@ -22,15 +30,16 @@ from plainrlhf.models._build import (
     load_tokenizer,
     reads_ids_of,
 )
-from plainrlhf.models._drawing import Sampling
-from plainrlhf.models._flags import Flags
-from plainrlhf.models._kv_cache import KVCache
-from plainrlhf.models._loading import merged
-from plainrlhf.models._model import Model
-from plainrlhf.models._plan import Plan
-from plainrlhf.models._policy import Policy
-from plainrlhf.models._routers import balance_routers
-from plainrlhf.models._sampling import sample, sample_answers, sample_episodes, sampled_logprobs, sampler_gap, tail_kl
+from plainrlhf.models._sampling import (
+    Reference,
+    read_reference,
+    sample,
+    sample_answers,
+    sample_episodes,
+    sampled_logprobs,
+    sampler_gap,
+    tail_kl,
+)
 from plainrlhf.models._scorer import Scorer
 
 __all__ = [
@@ -39,6 +48,7 @@ __all__ = [
     "Model",
     "Plan",
     "Policy",
+    "Reference",
     "Sampling",
     "Scorer",
     "balance_routers",
@@ -52,6 +62,7 @@ __all__ = [
     "load_scorer",
     "load_tokenizer",
     "merged",
+    "read_reference",
     "reads_ids_of",
     "sample",
     "sample_answers",

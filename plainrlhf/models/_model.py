@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 
 from plainrlhf import parallel
 from plainrlhf.data import Tokenizer
-from plainrlhf.models import _packing
+from plainrlhf.models import _after_backward, _head, _packing
+from plainrlhf.models._fast_path_checks import Probe
 from plainrlhf.models._packing import send
-from plainrlhf.models._probe import Probe
 from plainrlhf.records import Batch
 
 _BYTES_PER_LOGIT = 8  # with its copy in fp32 and its gradient
@@ -35,7 +36,7 @@ class Model(nn.Module):
         self.hf = hf
         self.tokenizer = tokenizer
         self.compute_dtype = compute_dtype
-        self.packed = self.is_compiled = self.is_sharded = False
+        self.packed = self.is_compiled = self.compiles_decoding = self.is_sharded = False
         self._long_ropes = [layer for layer in hf.modules() if hasattr(layer, "long_rows")]
         self.options: dict[str, bool] = {}  # for every call of the model
         if getattr(self.config, "output_router_logits", False):
@@ -67,6 +68,9 @@ class Model(nn.Module):
         self._choose(probe)
         self.hf.train(was_training)
 
+    def follow_passes(self, prepared: nn.Module, workers: parallel.Workers) -> Callable[[], dict[str, float]]:
+        return _after_backward.Passes(prepared, workers).conclude
+
     def _choose(self, probe: Probe) -> None:
         self.packed = probe.packing()
         self.is_compiled = self.packed and probe.compile_layers()
@@ -82,7 +86,7 @@ class Model(nn.Module):
         lengths = batch.attention_mask.sum(1)
         for layer in self._long_ropes:
             layer.long_rows = send(lengths > layer.limit, device, torch.bool)
-        width = int(lengths.max())
+        width = int(batch.attention_mask.any(0).nonzero().max()) + 1
         return {
             "input_ids": send(batch.input_ids[:, :width], device),
             "attention_mask": send(batch.attention_mask[:, :width], device),
@@ -96,9 +100,27 @@ class Model(nn.Module):
     def hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
         """The last hidden states at the positions marked in `wanted` (N, L): (M, H)."""
         trunk = self.core.base_model
-        if self.can_pack(batch.attention_mask.numpy().sum(1).max()):
+        mask = batch.attention_mask.numpy()
+        has_gaps = (mask[:, 1:] > mask[:, :-1]).any()  # left padding or a masked token, which a packed row cannot show
+        if self.can_pack(mask.sum(1).max()) and not has_gaps:
             return _packing.hidden_states(trunk, batch, wanted)
         return at_positions(trunk(**self.inputs(batch), use_cache=False).last_hidden_state, wanted)
+
+    def logits(self, states: Tensor, layer: _head.Head | None = None) -> Tensor:
+        """(M, H) to (M, V). Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
+        config = self.config
+        logits = (layer or self.core.get_output_embeddings())(states)
+        if logits.shape[1] > self.vocabulary_size:
+            logits = logits[:, : self.vocabulary_size]
+        scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[object]:
+        return torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext()
 
     def _routing(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """How often each expert is picked, and its probability, summed over a row's tokens and the layers: (N, E)."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 import transformers
@@ -11,19 +9,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from plainrlhf.models._drawing import Sampled, Sampling
-
-if TYPE_CHECKING:
-    from plainrlhf.models._policy import Policy
+from plainrlhf.models._model import Model
 
 
-def generate(policy: Policy, prompts: list[list[int]], draws: Tensor, sampling: Sampling, at_once: int) -> Sampled:
+def generate(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: Sampling, at_once: int) -> Sampled:
     parts = [slice(start, start + at_once) for start in range(0, len(prompts), at_once)]
     with policy.autocast():
         results = [_together(policy, prompts[part], draws[part], sampling) for part in parts]
     return Sampled(*(torch.cat(each).cpu() for each in zip(*results, strict=True)))
 
 
-def _together(policy: Policy, prompts: list[list[int]], draws: Tensor, sampling: Sampling) -> Sampled:
+def _together(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: Sampling) -> Sampled:
     """Equal prompts are read once, and a sequence that has ended leaves the cache."""
     device = policy.core.device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}

@@ -5,7 +5,6 @@ Shapes: N sequences, T tokens in the longest answer, M answer tokens in all, H h
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import traceback
 from collections.abc import Callable
@@ -16,11 +15,10 @@ from torch import Tensor
 from plainrlhf import console, parallel
 from plainrlhf.models import _head, _plain_sampler
 from plainrlhf.models._drawing import Sampled, Sampling
-from plainrlhf.models._kv_cache import KVCache
+from plainrlhf.models._fast_path_checks import Probe
+from plainrlhf.models._fast_sampler import KVCache, Slots
 from plainrlhf.models._model import Model, at_positions, before_answer, by_answer
 from plainrlhf.models._packing import send
-from plainrlhf.models._probe import Probe
-from plainrlhf.models._slots import Slots
 from plainrlhf.records import Batch
 
 _LOGITS_PER_CHUNK = 2**26  # 256 MB in fp32
@@ -32,7 +30,6 @@ class Policy(Model):
     entry_points = ("choose_paths", "generate", "_features")
     sampler = "plain"  # or "slots", or "graphs"
     _knows_head = False  # does `logits` do what the model's own head does?
-    compiles_decoding = False
     _readers: _head.CompiledReaders | None = None
     _most_cache_tokens = 2**62
 
@@ -120,19 +117,6 @@ class Policy(Model):
         whole_layer = functools.partial(torch.func.functional_call, layer, weights)
         return _head.Source(features, functools.partial(self.logits, layer=whole_layer))
 
-    def logits(self, states: Tensor, layer: _head.Head | None = None) -> Tensor:
-        """(M, H) to (M, V). Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
-        config = self.config
-        logits = (layer or self.core.get_output_embeddings())(states)
-        if logits.shape[1] > self.vocabulary_size:
-            logits = logits[:, : self.vocabulary_size]
-        scale = (getattr(config, "logit_scale", 1) or 1) / (getattr(config, "logits_scaling", 1) or 1)
-        if scale != 1:
-            logits = logits * scale
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = cap * torch.tanh(logits / cap)
-        return logits
-
     @torch.no_grad()
     def generate(
         self,
@@ -166,9 +150,6 @@ class Policy(Model):
                 traceback.clear_frames(error.__traceback__)
                 self._most_cache_tokens = at_once // 2 * longest
                 console.warn(f"out of memory: going on with {at_once // 2:,} samples at a time.")
-
-    def uncompiled(self) -> contextlib.AbstractContextManager[object]:
-        return torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext()
 
     def _cache_tokens(self, is_plain: bool) -> int:
         """Half of a GPU's free memory. The plain sampler also reads that many in one pass, and copies its cache."""

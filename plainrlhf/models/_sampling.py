@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from plainrlhf.models._drawing import Sampled, Sampling, nucleus
-from plainrlhf.models._kv_cache import KVCache
+from plainrlhf.models._fast_sampler import KVCache
 from plainrlhf.models._policy import Policy
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Tokens
@@ -47,6 +47,7 @@ def sample_episodes(
         # A process gets its share at once, so that a waiting prompt can take a finished one's place.
         sampled = workers.map(generate, range(len(prompts)), sizes, budget=max(sizes) * len(sizes))
 
+    workers.has_just_sampled = True
     episodes = []
     for prompt, tokens, logprobs in zip(prompts, *sampled, strict=True):
         episode = Tokens.join(prompt, tokens[tokens >= 0].tolist())
@@ -141,3 +142,22 @@ def tail_kl(
         return policy(batch[rows], temperature, of_logits=missed, beside=reference)[1]
 
     return workers.map(of_rows, range(len(batch.sizes)), batch.sizes)
+
+
+class Reference(NamedTuple):
+    """What the reference makes of a batch: (N, T) each."""
+
+    logprobs: Tensor
+    tail_kl: Tensor  # 0 without --top-p
+
+    def log_ratios(self, logprobs: Tensor) -> Tensor:
+        """log pi / ref of each token, from the policy's log-probs. Its sum over a response is on average the KL."""
+        return logprobs - self.logprobs + self.tail_kl
+
+
+def read_reference(reference: Policy, policy: Policy, workers: Workers, batch: Batch, config: Any) -> Reference:
+    """At the config's `temperature` and `top_p`, with which the policy sampled the batch."""
+    logprobs = workers.map(
+        lambda rows: reference(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes
+    )
+    return Reference(logprobs, tail_kl(policy, reference, workers, batch, config.temperature, config.top_p))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from plainrlhf import console
+from plainrlhf.models._fast_path_checks import Probe
 from plainrlhf.models._model import Model, before_answer, by_answer
-from plainrlhf.models._probe import Probe
 from plainrlhf.records import Batch
 
 
@@ -42,7 +42,7 @@ class Scorer(Model):
     def _last_tokens(self, batch: Batch) -> Tensor:
         """As transformers has it: where the pad is the EOS token, a model was trained to score the token before."""
         places = torch.arange(batch.input_ids.shape[1])
-        is_text = batch.attention_mask & (batch.input_ids != getattr(self.config, "pad_token_id", None))
+        is_text = batch.attention_mask.bool() & (batch.input_ids != getattr(self.config, "pad_token_id", None))
         return places == (places * is_text).argmax(1, keepdim=True)
 
     def _score_at(self, batch: Batch, wanted: Tensor) -> Tensor:

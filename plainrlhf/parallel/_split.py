@@ -8,20 +8,32 @@ import itertools
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plainrlhf import console
 from plainrlhf.parallel import _memory
 from plainrlhf.records import Size
 
-if TYPE_CHECKING:
-    from plainrlhf.parallel._workers import Workers
-
 Item = TypeVar("Item")
 Rows = list[int]  # places in the batch
+
+
+class _Workers(Protocol):
+    """What a split needs of `Workers`."""
+
+    count: int
+    rank: int
+    micro_batch_tokens: int
+    open_splits: list[Split[Any]]
+    trained: list[nn.Module]
+    passes: list[Any]
+
+    def gather(self, value: Any) -> list[Any]: ...
+    def without_sync(self) -> contextlib.AbstractContextManager[None]: ...
+    def add_gradients(self, loss: Tensor) -> None: ...
 
 
 class Split(Generic[Item]):
@@ -32,7 +44,7 @@ class Split(Generic[Item]):
     different items, so each takes all of its own.
     """
 
-    def __init__(self, workers: Workers, items: Sequence[Item], sizes: list[Size], budget: int, pads: bool) -> None:
+    def __init__(self, workers: _Workers, items: Sequence[Item], sizes: list[Size], budget: int, pads: bool) -> None:
         if len(items) != len(sizes) or not len(items):
             raise ValueError(f"a split needs items and a size for each, and got {len(items)} and {len(sizes)}")
         if pads:  # padded rows share no prompt
@@ -93,6 +105,7 @@ class Split(Generic[Item]):
             if self._last_loss is not None:
                 for weight in [*self._weights(), *_memory.discard_graph(self._last_loss)]:
                     weight.grad = None
+            self._workers.passes.clear()
             limit = sum(self._sizes[row].tokens - self._sizes[row].shared for row in self._rows()) // 2
             self._workers.micro_batch_tokens = max(limit, 1)
             console.warn(f"out of memory: going on with micro-batches of {limit:,} tokens.")
@@ -112,14 +125,14 @@ class Split(Generic[Item]):
             return []
         return self._plan[self._current_pass]
 
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         """Is this pass no filler, and within none?"""
-        return bool(self._rows()) and (not self._outer or self._outer._is_real())
+        return bool(self._rows()) and (not self._outer or self._outer.is_real())
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this micro-batch's share of the loss."""
         self._last_loss = loss
-        self._workers.add_gradients(loss * self._is_real())
+        self._workers.add_gradients(loss * self.is_real())
 
     def keep(self, **values: Tensor | float) -> None:
         """Keep results, a row for each item. A scalar stands for each item, so means gather to the batch's mean."""

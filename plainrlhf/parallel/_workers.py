@@ -82,6 +82,10 @@ class Workers:
         self.open_splits: list[Split[Any]] = []  # the outermost first
         self.micro_batch_tokens = flags.micro_batch_tokens or CPU_TOKENS
         self.trained: list[nn.Module] = []
+        self.passes: list[Any] = []  # of the first trained model since the last update, if it has a use for them
+        self.has_just_sampled = False  # with the weights that it has now
+        self._conclude_passes: Callable[[], dict[str, float]] = dict
+        self.metrics: list[dict[str, float]] = []  # of those passes, for each update that is not yet logged
         self._in_ddp: list[nn.Module] = []
 
     def prepare(self, model: _Module) -> _Module:
@@ -97,6 +101,8 @@ class Workers:
             if self.count > 1 and not self.flags.fsdp:
                 prepared = self.accelerator.prepare_model(model, device_placement=False)
                 self._in_ddp.append(prepared)
+            if len(self.trained) == 1 and (follow_passes := getattr(model, "follow_passes", None)):
+                self._conclude_passes = follow_passes(prepared, self)
         if self.device.type != "cpu" and not self.flags.micro_batch_tokens:
             free = min(self.gather(_memory.free_memory(self.device)))
             shards = self.count if self.flags.fsdp else 1
@@ -160,6 +166,7 @@ class Workers:
 
     def clip_grad_norm(self, optimizer: torch.optim.Optimizer, max_norm: float) -> float:
         """Clip the whole batch's true gradient, unless `max_norm` is 0. Gives its norm before clipping."""
+        self.metrics.append(self._conclude_passes())
         self.scaler.unscale(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         grads = [weight.grad for weight in weights if weight.grad is not None]

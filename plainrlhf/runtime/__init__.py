@@ -2,31 +2,30 @@
 
 The script owns the loop, and each call does what its name says:
 
-    with run.stoppable():                    # Ctrl-C and SIGTERM wait for the step's end
-        for step, rows in run.batches():     # after the checkpoint, if there is one
-            run.seed(step)
+    run = runtime.begin("dpo", config, train, evals, workers)    # claims the run folder
+    run.start(optimizer, model, common.save_model)               # loads the last checkpoint
+    with run:                                    # saves the model at the end, or a checkpoint on Ctrl-C
+        for step, rows in run.batches():
             ...
-            run.log(metrics)                 # adds to this step's line
-            run.report()                     # writes the line
-            if run.save_due(step):
-                run.save()
-            if run.stop_requested():
-                run.save_and_exit()
-    run.finish()                             # the final model
+            run.log(metrics)                     # adds to this step's line
+            for held_out in run.evaluations():   # none, unless one is due
+                ...
+            run.end_step()                       # writes the line, and a checkpoint if one is due
 
 docs/modify.md explains every call, and docs/runs.md what is promised.
 
-compare.py reads run folders with `model_in`, `metrics_of` and `past_runs`, and writes to a `ReportFolder`.
+compare.py reads run folders with `model_in`, `metrics_of` and `record_of`, and writes to a `ReportFolder`.
 """
 
 from plainrlhf.runtime._batches import Batches
+from plainrlhf.runtime._curves import series
 from plainrlhf.runtime._flags import Flags
-from plainrlhf.runtime._health import is_lower_better
+from plainrlhf.runtime._health import eval_key, is_lower_better
 from plainrlhf.runtime._optimizers import OnShards, Optimizers, learning_rates
-from plainrlhf.runtime._past_runs import metrics_of, model_in, past_runs
-from plainrlhf.runtime._record import with_earlier_defaults
-from plainrlhf.runtime._report import ReportFolder
-from plainrlhf.runtime._run import TrainingRun
+from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of, trained_prompts
+from plainrlhf.runtime._report_folder import ReportFolder
+from plainrlhf.runtime._run import TrainingRun, begin
+from plainrlhf.runtime._run_json import with_earlier_defaults
 
 __all__ = [
     "Batches",
@@ -35,10 +34,14 @@ __all__ = [
     "Optimizers",
     "ReportFolder",
     "TrainingRun",
+    "begin",
+    "eval_key",
     "is_lower_better",
     "learning_rates",
     "metrics_of",
     "model_in",
-    "past_runs",
+    "record_of",
+    "series",
+    "trained_prompts",
     "with_earlier_defaults",
 ]

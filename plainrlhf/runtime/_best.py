@@ -4,11 +4,11 @@ import shutil
 
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _health, _saving, _weights, _written
+from plainrlhf.runtime import _health, _overwriting, _safe_writes
 from plainrlhf.runtime._folder import Folder
 from plainrlhf.runtime._health import Line
 from plainrlhf.runtime._outputs import Outputs
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime._overwriting import Json
 
 
 class Best:
@@ -19,7 +19,7 @@ class Best:
         self._outputs = outputs
         self._workers = workers
         self._test = {"eval_data": folder.record["eval_data"], "inputs": inputs}
-        stored = workers.gather(_saving.json_if_ours(self._path / "best.json"))[0] or {}
+        stored = workers.gather(_safe_writes.json_if_ours(self._path / "best.json"))[0] or {}
         # A stored best.json may name its metric alone.
         self._last: Json = {"eval_data": folder.record.get("first_eval_data"), "inputs": inputs} | stored
 
@@ -42,17 +42,17 @@ class Best:
         if not self._workers.is_main:
             return
         beaten = self._path.with_name(".best")
-        with _saving.staging(self._path.parent) as stage:
-            _weights.write_model(self._outputs.model, weights, stage)
-            written = _written.checksums(stage, _written.files_in(stage))
-            _saving.write_json(stage / "best.json", self._last | {"written": written})
+        with _safe_writes.staging(self._path.parent) as stage:
+            self._outputs.write_model(weights, stage)
+            written = _overwriting.checksums(stage, _overwriting.files_in(stage))
+            _safe_writes.write_json(stage / "best.json", self._last | {"written": written})
             shutil.rmtree(beaten, ignore_errors=True)
             if self._path.exists():
-                if not _saving.is_as_written(self._path / "best.json"):
-                    _written.set_aside(self._path, "is not as we wrote it")
+                if not _safe_writes.is_as_written(self._path / "best.json"):
+                    _overwriting.set_aside(self._path, "is not as we wrote it")
                 elif not beats_the_last:
-                    _written.set_aside(self._path, "was picked by another metric, reward or evaluation set")
+                    _overwriting.set_aside(self._path, "was picked by another metric, reward or evaluation set")
                 else:
                     self._path.rename(beaten)
-            _saving.publish_folder(stage, self._path)
+            _safe_writes.publish_folder(stage, self._path)
             shutil.rmtree(beaten, ignore_errors=True)

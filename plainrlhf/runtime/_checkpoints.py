@@ -7,19 +7,21 @@ from torch import Tensor
 
 from plainrlhf import console
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _saving, _weights, _written
+from plainrlhf.runtime import _overwriting, _safe_writes, _weights
 from plainrlhf.runtime._folder import Folder
 from plainrlhf.runtime._outputs import Outputs
+from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._progress import Progress
-from plainrlhf.runtime._saving import Checkpoint
-from plainrlhf.runtime._state import Kept
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime._safe_writes import Checkpoint
+from plainrlhf.runtime._training_state import TrainingState
 
 
 class Checkpoints:
     """Every process calls `write` and `restore`, since sharded tensors take them all."""
 
-    def __init__(self, folder: Folder, outputs: Outputs, kept: Kept, progress: Progress, workers: Workers) -> None:
+    def __init__(
+        self, folder: Folder, outputs: Outputs, kept: TrainingState, progress: Progress, workers: Workers
+    ) -> None:
         self._folder = folder
         self._outputs = outputs
         self._kept = kept
@@ -39,7 +41,7 @@ class Checkpoints:
         if not every or self._saved_step == total_steps:
             return 0
         to_come = math.ceil(total_steps / every) - self._saved_step // every
-        held = len(_saving.checkpoints(self._folder.path))
+        held = len(_safe_writes.checkpoints(self._folder.path))
         return max(1, min(to_come, max(self._keep, 2) + 1 - held))
 
     def write(self, log_sizes: dict[str, int], may_fail: bool = False) -> None:
@@ -54,7 +56,7 @@ class Checkpoints:
         if self._workers.is_main:
             try:
                 self._publish(state, weights, tensors)
-            except _saving.WriteError:
+            except _safe_writes.WriteError:
                 if not may_fail:
                     raise
                 console.warn(
@@ -66,25 +68,25 @@ class Checkpoints:
         self._saved_step = self._progress.at.step
 
     def _publish(self, state: Json, weights: dict[str, Tensor] | None, tensors: dict[str, Tensor]) -> None:
-        with _saving.staging(self._folder.path) as stage:
-            _weights.write_model(self._outputs.model, weights, stage)
+        with _safe_writes.staging(self._folder.path) as stage:
+            self._outputs.write_model(weights, stage)
             _weights.write_tensors(tensors, stage / "state.safetensors")
-            written = _written.checksums(stage, _written.files_in(stage))
+            written = _overwriting.checksums(stage, _overwriting.files_in(stage))
             needed = {name: checksum for name, checksum in written.items() if name.endswith(".safetensors")}
-            _saving.write_json(stage / "state.json", state | {"checksums": needed, "written": written})
+            _safe_writes.write_json(stage / "state.json", state | {"checksums": needed, "written": written})
             place = self._folder.path / f"checkpoint-{state['step']}"
             if place.exists():
-                _written.set_aside(place, "is not this run's")
-            _saving.publish_folder(stage, place)
+                _overwriting.set_aside(place, "is not this run's")
+            _safe_writes.publish_folder(stage, place)
 
     def prune(self, at_least: int = 1) -> None:
         """Delete all but the newest."""
-        candidates = [path for path in _saving.checkpoints(self._folder.path) if path not in self._not_ours]
+        candidates = [path for path in _safe_writes.checkpoints(self._folder.path) if path not in self._not_ours]
         own = self._folder.record
         for old in candidates[: -max(self._keep, at_least)]:
-            run = (_saving.json_if_ours(old / "state.json") or {}).get("run", own)  # the earliest name none
-            if run["id"] == own["id"] and _saving.is_as_written(old / "state.json"):
-                _saving.delete(old)
+            run = (_safe_writes.json_if_ours(old / "state.json") or {}).get("run", own)  # the earliest name none
+            if run["id"] == own["id"] and _safe_writes.is_as_written(old / "state.json"):
+                _safe_writes.delete(old)
             else:
                 self._not_ours.add(old)
                 console.warn(f"{old} is not as this run wrote it, so it is not deleted.")
@@ -92,5 +94,7 @@ class Checkpoints:
     def last_sound(self) -> Path | None:
         """The weights after the last update gave no finite gradient, so only earlier ones are known to be sound."""
         last_update = self._progress.at.step - self._progress.skips.in_a_row
-        earlier = [path for path in _saving.checkpoints(self._folder.path) if _saving.step_of(path) < last_update]
+        earlier = [
+            path for path in _safe_writes.checkpoints(self._folder.path) if _safe_writes.step_of(path) < last_update
+        ]
         return next(reversed(earlier), None)

@@ -11,11 +11,11 @@ import numpy as np
 from plainrlhf import console, data
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _log, _record, _saving, _written
+from plainrlhf.runtime import _log, _overwriting, _run_json, _safe_writes
 from plainrlhf.runtime._batches import Batches
-from plainrlhf.runtime._past_runs import TRAINED_PROMPTS
-from plainrlhf.runtime._saving import Checkpoint
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime._overwriting import Json
+from plainrlhf.runtime._past_runs import TRAINED_PROMPTS, trained_prompts
+from plainrlhf.runtime._safe_writes import Checkpoint
 
 _WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
 _WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
@@ -100,9 +100,11 @@ class Folder:
         best = self.path / "best"
         if best.with_name(".best").exists() and not best.exists():  # killed between two renames
             best.with_name(".best").rename(best)
-        if not (before := _record.read(self.path)):
+        if not (before := _run_json.read(self.path)):
             self._refuse_other_files()
-        elif not resume and (_saving.holds_model(self.path) or _saving.checkpoints(self.path) or best.exists()):
+        elif not resume and (
+            _safe_writes.holds_model(self.path) or _safe_writes.checkpoints(self.path) or best.exists()
+        ):
             raise UserError(
                 f"{self.path} already holds a model or a checkpoint. Add --resume, or choose another --output-dir."
             )
@@ -113,40 +115,40 @@ class Folder:
             record |= {key: before[key] for key in ("id", "model_files", "card") if key in before}
             keep = before["flags"]["keep_checkpoints"]
         record["flags"]["keep_checkpoints"] = record["flags"]["keep_checkpoints"] or keep
-        if resume and (earlier := _record.earlier(self.path)):
+        if resume and (earlier := _run_json.earlier(self.path)):
             return self._resume(earlier, record, batches)
         return Found(record)
 
     def _refuse_other_files(self) -> None:
         """In a folder where no run of ours has been."""
         theirs = [name for name in _WRITTEN if (self.path / name).exists()]
-        theirs += [path.name for path in _saving.checkpoints(self.path)]
-        if _saving.holds_model(self.path):
+        theirs += [path.name for path in _safe_writes.checkpoints(self.path)]
+        if _safe_writes.holds_model(self.path):
             theirs = ["a model"]
         if theirs:
             raise UserError(f"{self.path} holds {theirs[0]}, which a run would overwrite. Choose another --output-dir.")
 
-    def _written_before(self, before: Json) -> _written.Checksums:
+    def _written_before(self, before: Json) -> _overwriting.Checksums:
         """A run.json with no list is rewritten on a resume, so its age says too little to vouch for small files."""
         if "written" in before:
             return before["written"]
         weights = [name for name in before["model_files"] if name.endswith(".safetensors")]
-        curves = _written.checksums(self.path, ["curves.png"])
-        return _written.listed_in(self.path / "run.json", before, weights) | curves
+        curves = _overwriting.checksums(self.path, ["curves.png"])
+        return _overwriting.listed_in(self.path / "run.json", before, weights) | curves
 
     def _resume(self, earlier: Json, record: Json, batches: Batches) -> Found:
         sound = None
         damaged = []  # the newer ones
-        for path in reversed(_saving.checkpoints(self.path)):
-            if sound := _saving.if_sound(path):
+        for path in reversed(_safe_writes.checkpoints(self.path)):
+            if sound := _safe_writes.if_sound(path):
                 break
             damaged.append(path)
 
         is_same_data = earlier["data"] == record["data"]
         if batches.train.streaming and sound and sound.state.get("streamed") is not None:
             is_same_data = batches.fingerprint(sound.state["step"]) == sound.state["streamed"]
-        _record.check_same_run(earlier, record, self.path, batches.train.name, is_same_data)
-        record |= _record.taken_over(earlier, record)
+        _run_json.check_same_run(earlier, record, self.path, batches.train.name, is_same_data)
+        record |= _run_json.taken_over(earlier, record)
 
         lost = [name for name in earlier["model_files"] if name != "README.md" and not (self.path / name).exists()]
         is_same_end = earlier["total_steps"] == record["total_steps"]
@@ -180,14 +182,17 @@ class Folder:
 
     def write_record(self, **changes: object) -> None:
         self.record |= changes
-        with _saving.explained(self.path):
-            _saving.write_json(self.path / "run.json", self.record)
+        with _safe_writes.explained(self.path):
+            _safe_writes.write_json(self.path / "run.json", self.record)
 
-    def keep_origins(self, script: _record.Script, train: data.Dataset) -> None:
+    def keep_origins(self, script: _run_json.Script, train: data.Dataset, is_resumed: bool) -> None:
         """The script as source/dpo.py, or once changed as source/dpo-2.py, and the training prompts' hashes."""
-        with _saving.staging(self.path) as stage:
+        earlier = trained_prompts(self.path) if is_resumed else None
+        if earlier is None:
+            earlier = np.zeros(0, np.int64)
+        with _safe_writes.staging(self.path) as stage:
             if not train.streaming:
-                np.save(stage / TRAINED_PROMPTS, np.unique(train.questions))
+                np.save(stage / TRAINED_PROMPTS, np.union1d(train.questions, earlier))
                 (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
             if script.source is not None:
                 path = self.path / "source" / f"{script.name}.py"

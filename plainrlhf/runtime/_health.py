@@ -1,10 +1,11 @@
 """Is a run getting anywhere? Steps that made no update, and evaluations that got worse."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from plainrlhf import console
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime._overwriting import Json
 
 Line = dict[str, float | None]  # of metrics.jsonl
 
@@ -46,7 +47,7 @@ class Skips:
         return None
 
 
-def eval_key(metric: str, line: Line) -> str | None:
+def eval_key(metric: str, line: Iterable[str]) -> str | None:
     """A bare name means the first evaluation set's."""
     keys = [key for key in line if key.startswith("eval/")]
     exact = [key for key in keys if metric in (key, key.removeprefix("eval/"))]
@@ -64,7 +65,7 @@ def merit(key: str, value: float) -> float:
 
 
 def warn_if_past_its_best(lines: list[Json], metric: str | None) -> None:
-    """Clearly means by 2% of the best value, and by a quarter of all that the metric moved."""
+    """Warn if the last evaluation is worse than the best by over 2% of it, and by over a quarter of their range."""
     names = [metric] if metric else ["score", "loss"]
     key = next((key for name in names for line in lines if (key := eval_key(name, line))), "")
     if not (lines := [line for line in lines if line.get(key) is not None]):

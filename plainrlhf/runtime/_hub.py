@@ -8,7 +8,7 @@ import huggingface_hub
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.runtime import _card, _saving
+from plainrlhf.runtime import _model_card, _safe_writes
 
 
 def check_repo(repo: str, may_be_public: bool) -> None:
@@ -33,7 +33,7 @@ def _is_public(api: huggingface_hub.HfApi, repo: str) -> bool:
 
 def _has_their_card(api: huggingface_hub.HfApi, repo: str) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        return not _card.is_ours(Path(api.hf_hub_download(repo, "README.md", cache_dir=scratch)))
+        return not _model_card.is_ours(Path(api.hf_hub_download(repo, "README.md", cache_dir=scratch)))
 
 
 def push(folder: Path, files: list[str], repo: str, public: bool) -> None:
@@ -49,7 +49,7 @@ def push(folder: Path, files: list[str], repo: str, public: bool) -> None:
             files = [name for name in files if name != "README.md"]
         additions = [huggingface_hub.CommitOperationAdd(name, folder / name) for name in files]
         # What is left of another model, such as an adapter, would be loaded in place of this one.
-        stale = [name for name in there if re.fullmatch(_saving.MODEL_FILE, name) and name not in files]
+        stale = [name for name in there if re.fullmatch(_safe_writes.MODEL_FILE, name) and name not in files]
         deletions = [huggingface_hub.CommitOperationDelete(name) for name in stale]
         api.create_commit(repo, [*deletions, *additions], commit_message="Upload a model trained with plainrlhf")
     except Exception as error:  # whatever went wrong, the user needs to hear that the model is safe

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from plainrlhf import console
-from plainrlhf.runtime import _saving
+from plainrlhf.runtime import _safe_writes
 from plainrlhf.runtime._health import Line
+from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._tracking import Tracker
-from plainrlhf.runtime._written import Json
 
 _METRICS = "metrics.jsonl"
 _SAMPLES = "samples.jsonl"
@@ -34,7 +34,7 @@ class Log:
         """Go on from the sizes that a checkpoint noted, and so forget what was logged after it."""
         self._tracker = tracker
         for name in self._files:
-            with _saving.explained(self._folder):
+            with _safe_writes.explained(self._folder):
                 _cut(self._folder / name, sizes.get(name, 0))
 
     @contextlib.contextmanager
@@ -80,7 +80,7 @@ class Log:
         self.discard()
 
     def _append(self, name: str, rows: list[Json]) -> None:
-        with _saving.explained(self._folder), (self._folder / name).open("a", encoding="utf-8") as file:
+        with _safe_writes.explained(self._folder), (self._folder / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
     def discard(self) -> None:
@@ -90,7 +90,7 @@ class Log:
     def synced_sizes(self) -> dict[str, int]:
         paths = [path for name in self._files for path in self._folder.glob(name)]
         for path in paths:
-            _saving.sync(path)
+            _safe_writes.sync(path)
         return {path.name: path.stat().st_size for path in paths}
 
     def close(self) -> None:

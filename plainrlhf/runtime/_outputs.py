@@ -10,7 +10,7 @@ from torch import Tensor
 from plainrlhf import console, data, models
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _card, _curves, _saving, _weights, _written
+from plainrlhf.runtime import _curves, _model_card, _overwriting, _safe_writes, _weights
 from plainrlhf.runtime._folder import Folder
 
 _CARD = "README.md"
@@ -19,8 +19,11 @@ _CARD = "README.md"
 class Outputs:
     """Every process calls these, since sharded weights have to be gathered. The main one writes."""
 
-    def __init__(self, folder: Folder, model: models.Model, flags: models.Flags, workers: Workers) -> None:
+    def __init__(
+        self, folder: Folder, model: models.Model, flags: models.Flags, workers: Workers, save: _weights.Save | None
+    ) -> None:
         self.model = model
+        self._save = save
         self._folder = folder
         self._path = folder.path
         self._flags = flags
@@ -36,10 +39,13 @@ class Outputs:
             return self.whole(self.model.hf.state_dict(keep_vars=True))
         return None
 
+    def write_model(self, weights: dict[str, Tensor] | None, folder: Path) -> None:
+        _weights.write_model(self.model, weights, folder, self._save)
+
     def rehearse(self, checkpoints: int) -> None:
         """Fail now, and not after the training, at what can be known now. So many `checkpoints` will be added."""
         self._check_room(checkpoints)
-        with _saving.staging(self._path) as stage:
+        with _safe_writes.staging(self._path) as stage:
             try:
                 self.model.tokenizer.hf.save_pretrained(stage)
                 self.model.core.config.save_pretrained(stage)
@@ -69,20 +75,20 @@ class Outputs:
             return
         written = self._folder.record["written"]
         with _optional("the curves"):
-            _written.clear(self._path, "curves.png", written)
+            _overwriting.clear(self._path, "curves.png", written)
             _curves.draw(self._path)
-            if drawn := _written.checksums(self._path, ["curves.png"]):
+            if drawn := _overwriting.checksums(self._path, ["curves.png"]):
                 self._folder.write_record(written=written | drawn)
 
     def final(self, datasets: list[str]) -> None:
         weights = self.whole_weights()
         if not self._workers.is_main:
             return
-        with _saving.staging(self._path) as stage:
-            _weights.write_model(self.model, weights, stage)
+        with _safe_writes.staging(self._path) as stage:
+            self.write_model(weights, stage)
             if self._flags.merge_lora:
                 try:
-                    _weights.merge_adapter(self.model, stage, self._flags.trust_remote_code)
+                    _weights.merge_adapter(self.model, stage, self._flags.trust_remote_code, self._save)
                 except UserError as error:
                     console.warn(f"{error} The adapter is saved instead.")
 
@@ -93,29 +99,26 @@ class Outputs:
                 console.say(f"{self._path / _CARD} is not as we wrote it, so it stays as it is.")
                 theirs = [_CARD]
             else:
-                written |= _written.checksums(self._path, [_CARD])
+                written |= _overwriting.checksums(self._path, [_CARD])
                 with _optional("the model card"):
-                    self._write_card(stage, datasets)
+                    base = data.base_model(self._flags.model) or self._flags.model
+                    _model_card.write(stage, self._folder.record, datasets, base, self.model)
 
             outdated = [name for name in self._folder.record["model_files"] if name != _CARD]
-            new = _saving.make_way(stage, written, outdated)
+            new = _safe_writes.make_way(stage, written, outdated)
             self._folder.write_record(written=written | new, model_files=[*theirs, *new])
-            _saving.move_in(stage, new)
+            _safe_writes.move_in(stage, new)
 
     def _has_their_card(self) -> bool:
         record = self._folder.record
-        if not (now := _written.checksums(self._path, [_CARD])):
+        if not (now := _overwriting.checksums(self._path, [_CARD])):
             return False
         if _CARD in record["written"]:
             return now[_CARD] != record["written"][_CARD]
         # Stored runs list the model card's checksums apart, or not at all.
         if "card" in record:
             return now[_CARD] not in record["card"]
-        return not _card.is_ours(self._path / _CARD)
-
-    def _write_card(self, stage: Path, datasets: list[str]) -> None:
-        base = data.base_model(self._flags.model) or self._flags.model
-        _card.write(stage, self._folder.record, datasets, base, self.model)
+        return not _model_card.is_ours(self._path / _CARD)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
 """What a run folder says of a model: where it is, how it learned, and what it was trained on."""
 
-import dataclasses
+import contextlib
 from pathlib import Path
 
 import numpy as np
 
-from plainrlhf import console, data
-from plainrlhf.runtime import _log, _saving
-from plainrlhf.runtime._written import Json
+from plainrlhf import console
+from plainrlhf._migrations import migrated
+from plainrlhf.runtime import _log, _safe_writes
+from plainrlhf.runtime._overwriting import Json
 
 TRAINED_PROMPTS = "trained_prompts.npy"
 
@@ -18,7 +19,7 @@ def is_inside_a_run(model: Path) -> bool:
     return is_ours and (model.resolve().parent / "run.json").exists()
 
 
-def _run_folder_of(model: str) -> Path:
+def _run_folder_of(model: str | Path) -> Path:
     folder = Path(model).expanduser()
     return folder.resolve().parent if is_inside_a_run(folder) else folder
 
@@ -26,7 +27,7 @@ def _run_folder_of(model: str) -> Path:
 def model_in(name: str) -> str:
     """What to load: for a run that has not ended, its last checkpoint."""
     folder = Path(name).expanduser()
-    if not _saving.holds_model(folder) and (checkpoints := _saving.checkpoints(folder)):
+    if not _safe_writes.holds_model(folder) and (checkpoints := _safe_writes.checkpoints(folder)):
         console.say(f"{name} has no final model: taking {checkpoints[-1].name}.")
         return str(checkpoints[-1])
     return name
@@ -37,29 +38,18 @@ def metrics_of(model: str) -> list[Json]:
     return _log.read_metrics(_run_folder_of(model))
 
 
-def past_runs(models: list[str]) -> list[data.PastRun]:
-    """For those of them that one of our scripts wrote."""
-    return [run for run in map(_past_run, models) if run]
+def record_of(model: str) -> Json | None:
+    """Its run.json, if one of our scripts wrote it."""
+    in_checkpoint = (_safe_writes.json_if_ours(Path(model, "state.json")) or {}).get("run")
+    record = in_checkpoint or _safe_writes.json_if_ours(_run_folder_of(model) / "run.json") or {}
+    return migrated(record) if "flags" in record else None
 
 
-def _past_run(model: str) -> data.PastRun | None:
+def trained_prompts(model: str | Path) -> np.ndarray | None:
+    """Their hashes. A stream's run and the earliest runs have none, and nor has a checkpoint that was copied out."""
     folder = _run_folder_of(model)
-    in_checkpoint = (_saving.json_if_ours(Path(model, "state.json")) or {}).get("run")
-    of_folder = _saving.json_if_ours(folder / "run.json")
-    if "flags" not in (record := in_checkpoint or of_folder or {}):
-        return None
-
-    stored = {"data_rules": 1} | record["flags"]
-    flags = data.Flags(
-        **{each.name: stored[each.name] for each in dataclasses.fields(data.Flags) if each.name in stored}
-    )
-    flags.dataset = [console.located(name, record.get("folder")) for name in flags.datasets]
-    flags.eval_dataset = [console.located(name, record.get("folder")) for name in flags.eval_dataset]
-    flags.row_fn = flags.row_fn and console.located(flags.row_fn, record.get("folder"))
-
-    is_at_home = of_folder and of_folder["id"] == record["id"]  # a checkpoint may have been copied elsewhere
-    try:
-        prompts = np.load(folder / TRAINED_PROMPTS) if is_at_home else None
-    except (OSError, ValueError, EOFError):
-        prompts = None
-    return data.PastRun(model, flags, record.get("algorithm") == "agent", prompts)
+    records = [record_of(str(each)) or {} for each in (model, folder)]
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        if records[0].get("id") == records[1].get("id"):
+            return np.load(folder / TRAINED_PROMPTS)
+    return None

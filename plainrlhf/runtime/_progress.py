@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from plainrlhf.runtime import _batches, _state
+from plainrlhf.runtime import _batches, _training_state
 from plainrlhf.runtime._health import Skips
-from plainrlhf.runtime._saving import Checkpoint
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime._overwriting import Json
+from plainrlhf.runtime._safe_writes import Checkpoint
 
 
 class Clock:
@@ -54,14 +54,14 @@ class Progress:
         self._before_step: Position | None = None  # until the step has changed a weight
         if checkpoint:
             saved = checkpoint.state
-            with _state.reading(checkpoint.tensors) as file:
-                state = _state.unpack(saved["state"], file.load)
+            with _training_state.reading(checkpoint.tensors) as file:
+                state = _training_state.unpack(saved["state"], file.load)
             self.at = Position(saved["step"], state, saved.get("drawn", 0), saved.get("streamed"))
             self.clock = Clock(saved["seconds"])
             self.skips = Skips(**saved.get("skips", {}))
 
     def packed(self, tensors: dict[str, Tensor]) -> Json:
-        state = _state.pack(self.at.state, "run.state", tensors)
+        state = _training_state.pack(self.at.state, "run.state", tensors)
         return vars(self.at) | {"state": state, "seconds": self.clock.seconds, "skips": vars(self.skips)}
 
     def begin_step(self, streamed_rows: list[object] | None) -> None:

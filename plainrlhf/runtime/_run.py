@@ -9,6 +9,7 @@ import math
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,14 +22,16 @@ from tqdm import tqdm
 from plainrlhf import console, data, models
 from plainrlhf.console import StepError, UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _batches, _flags, _folder, _health, _hub, _log, _record, _tracking
+from plainrlhf.runtime import _batches, _flags, _folder, _health, _hub, _log, _run_json, _tracking, _training_state
 from plainrlhf.runtime._best import Best
 from plainrlhf.runtime._checkpoints import Checkpoints
 from plainrlhf.runtime._flags import Flags
+from plainrlhf.runtime._optimizers import learning_rates
 from plainrlhf.runtime._outputs import Outputs
 from plainrlhf.runtime._progress import Progress
 from plainrlhf.runtime._signals import Signals
-from plainrlhf.runtime._state import Kept
+from plainrlhf.runtime._training_state import TrainingState
+from plainrlhf.runtime._weights import Save
 
 
 class TrainingRun:
@@ -50,13 +53,12 @@ class TrainingRun:
         plan: models.Plan | None = None,
     ) -> None:
         _flags.check(flags, model_flags, bool(evals))
-        for name, value in _record.automatic_defaults(config).items():
+        for name, value in _run_json.automatic_defaults(config).items():
             console.say(f"{console.flag_name(name)} is {value:g}, its default with these flags.")
         if len(set(workers.gather(batches.train.fingerprint))) > 1:
             raise UserError(
                 "The processes read different rows. Each needs the same files, and the same --row-fn results."
             )
-        self.total_steps = batches.total_steps
         script = _calling_script(algorithm)
         self.folder = _folder.made(flags.output_dir, script.name, workers)
         if flags.dry_run:
@@ -71,15 +73,17 @@ class TrainingRun:
         self._script = script
         self._model_flags = model_flags
         self._batches = batches
-        self._eval_names = list(evals)
+        self.evals = evals
         self._workers = workers
         self._folder = _folder.Folder(self.folder, workers)
-        found = self._folder.claim(_record.describe(algorithm, script, config, batches, evals), flags.resume, batches)
+        found = self._folder.claim(_run_json.describe(algorithm, script, config, batches, evals), flags.resume, batches)
         if found.is_done:
             console.say(f"{self.folder} is already finished.")
             self._push()
             sys.exit(0)
 
+        self.total_steps: int = found.record["total_steps"]
+        batches.max_steps = self.total_steps
         self._resumed = found.checkpoint
         self._progress = Progress(found.checkpoint)
         self._spare_rows = batches.spare_rows(self._progress.at.drawn)
@@ -87,6 +91,7 @@ class TrainingRun:
         self._log = _log.Log(self.folder, workers.is_main)
         self._bar: tqdm | None = None
         self._warnings: set[str] = set()
+        self._evaluated_step = self.step or None  # a checkpoint is written after its step's evaluation
         if plan:
             plan.check(model_flags, batches.train, batches.size, workers)
             steps = self.total_steps - self.step
@@ -108,17 +113,21 @@ class TrainingRun:
     def state(self, state: dict[str, Any]) -> None:
         self._progress.at.state = state
 
-    def start(self, optimizer: object, model: models.Model, **others: object) -> None:
-        """Say what checkpoints hold, and load the last one into it. `model` is what the run saves in the end.
+    def start(self, optimizer: Any, model: models.Model, save: Save | None = None, **others: object) -> None:
+        """Say what checkpoints hold, and load the last one into it. `save` writes `model`, there and at the end.
 
-        Others are modules, trained or frozen, tensors, and anything with a `state_dict`.
+        Others are modules, trained or frozen, tensors, and anything with a `state_dict`. Each of the optimizer's groups
+        gets its "initial_lr", as from torch's schedulers.
         """
         workers = self._workers
         record = self._folder.record
         inputs = workers.gather(workers.inputs)[0]
-        _record.check_same_inputs(record.get("inputs", {}), inputs)
-        self._kept = Kept({"optimizer": optimizer, "model": model, **others})
-        self._outputs = Outputs(self._folder, workers.unwrap(model), self._model_flags, workers)
+        _run_json.check_same_inputs(record.get("inputs", {}), inputs)
+        self._optimizer = optimizer
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self._kept = TrainingState({"optimizer": optimizer, "model": model, **others})
+        self._outputs = Outputs(self._folder, workers.unwrap(model), self._model_flags, workers, save)
         self._checkpoints = Checkpoints(self._folder, self._outputs, self._kept, self._progress, workers)
         self._best = Best(self._folder, self._outputs, sorted(inputs.values()), workers)
         if self._resumed:
@@ -126,14 +135,25 @@ class TrainingRun:
         if workers.is_main:
             self._outputs.rehearse(self._checkpoints.most_to_add(self.flags.save_every, self.total_steps))
             self._folder.write_record(inputs=inputs)
-            self._folder.keep_origins(self._script, self._batches.train)
+            self._folder.keep_origins(self._script, self._batches.train, bool(self._resumed))
         tracker = _tracking.Tracker(self.folder, record) if self.flags.track and workers.is_main else None
         self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker)
+
+    def __enter__(self) -> TrainingRun:
+        """The training loop is `stoppable`, and then the run finishes."""
+        self._stoppable = self.stoppable()
+        self._stoppable.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stoppable.__exit__(*error)
+        if not any(error):
+            self.finish()
 
     # The steps
 
     def batches(self) -> Iterator[tuple[int, list[Any]]]:
-        """Each remaining step's number, counted from 1, and its rows."""
+        """Each remaining step's number, counted from 1, and its rows. Each step is seeded."""
         name = console.escape(self._script.name)
         with console.progress(name, initial=self.step, total=self.total_steps, unit="step") as bar:
             self._bar = bar
@@ -141,11 +161,39 @@ class TrainingRun:
                 for rows in self._batches.after(self.step):
                     self.report()  # if a `continue` passed it by
                     self._progress.begin_step(rows if self._batches.train.streaming else None)
+                    self.seed(self.step)
                     yield self.step, rows
+                    _training_state.check(self.state)
                     self._progress.settle()
                     bar.update()
             except UserError as error:  # a stream has come to a broken row
                 raise StepError(str(error)) from None
+
+    def evaluations(self) -> Iterator[data.Dataset]:
+        """The held-out sets, before the first step and whenever an evaluation is due. Otherwise nothing."""
+        if self.step == self._evaluated_step or (self.step and not self.eval_due(self.step)):
+            return
+        self._evaluated_step = self.step
+        for name, held_out in self.evals.items():
+            self.seed(0)  # the same draws each time, so that samples differ only as the model does
+            with self.evaluating(name):
+                yield held_out
+        self.save_if_best()
+        if not self.step:
+            self.report()
+
+    def end_step(self) -> None:
+        """Check the logged grad_norm, write the step's line and any checkpoint that is due, and stop if asked to."""
+        if "grad_norm" in (line := self._log.pending()):
+            self.log(learning_rates(self._optimizer))
+            while self._workers.metrics:
+                self.log(self._workers.metrics.pop(0))
+            self.check_gradient(math.nan if line["grad_norm"] is None else line["grad_norm"])
+        self.report()
+        if self.save_due(self.step):
+            self.save()
+        if self.stop_requested():
+            self.save_and_exit()
 
     def look_ahead(self, description: str) -> Iterator[list[Any]]:
         """The rows that `batches` will give, for a pass before training. It counts as training time."""
@@ -221,7 +269,7 @@ class TrainingRun:
     @contextlib.contextmanager
     def evaluating(self, name: str) -> Iterator[None]:
         """Meanwhile the training clock stands still, and `log` files its metrics under eval/."""
-        prefix = "eval/" if self._eval_names == [name] else f"eval/{name}/"
+        prefix = "eval/" if list(self.evals) == [name] else f"eval/{name}/"
         with self._progress.clock.paused(), self._log.under(prefix):
             yield
         console.say(f"step {self.step}, {name}: {self._log.summary(prefix)}")
@@ -329,10 +377,40 @@ class TrainingRun:
             _hub.push(self.folder, self._folder.record["model_files"], self.flags.push_to_hub, self.flags.hub_public)
 
 
-def _calling_script(algorithm: str) -> _record.Script:
+def begin(
+    algorithm: str,
+    config: Any,
+    train: data.Dataset,
+    evals: dict[str, data.Dataset],
+    workers: Workers,
+    always_full: bool = False,
+    **plan: Any,
+) -> TrainingRun:
+    """A `TrainingRun` with the `Batches` and the `models.Plan` that the flags imply. `plan` overrules the latter."""
+    flags = console.flags(config)
+    samples = flags.get("group_size", 1 if train.max_new_tokens else 0)
+    rows = config.batch_size // (samples or 1)
+    batches = _batches.Batches(train, rows, config.seed, config.epochs, config.max_steps, always_full)
+    implied = models.Plan(
+        is_scorer=train.is_for_scorer,
+        has_copy=bool(flags.get("kl_coef")),
+        reference=flags.get("ref_model"),
+        teacher=flags.get("teacher"),
+        critic=flags.get("value_model"),
+        rewards=getattr(config, "rewards", None),
+        samples=samples,
+        passes=flags.get("ppo_epochs", 1),
+        minibatches=flags.get("num_minibatches", 1),
+    )
+    run = TrainingRun(algorithm, config, config.run, config.weights, batches, evals, workers, replace(implied, **plan))
+    torch.manual_seed(config.seed)  # for any new weights
+    return run
+
+
+def _calling_script(algorithm: str) -> _run_json.Script:
     """The file that makes the run. A notebook has none, and goes by the algorithm's name."""
     files = (Path(frame.filename).resolve() for frame in inspect.stack(context=0))
     script = next(file for file in files if file.parent != Path(__file__).resolve().parent)
     if script.is_file():
-        return _record.Script(script.stem, script.read_bytes())
-    return _record.Script(algorithm, None)
+        return _run_json.Script(script.stem, script.read_bytes())
+    return _run_json.Script(algorithm, None)

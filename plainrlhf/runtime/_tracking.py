@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from plainrlhf import console
-from plainrlhf.runtime import _card
-from plainrlhf.runtime._written import Json
+from plainrlhf.runtime import _model_card
+from plainrlhf.runtime._overwriting import Json
 
 # By default wandb also takes the console's output, the host's name, the command line, the git state and more.
 _NOTHING_ELSE = {"console": "off", "disable_git": True, "disable_code": True, "save_code": False, "host": "hidden"}
@@ -29,7 +29,7 @@ class Tracker:
                 id=record["id"],
                 name=folder.name,
                 dir=folder,
-                config=_card.shown(record["flags"]),
+                config=_model_card.shown(record["flags"]),
                 resume="allow",
                 settings=wandb.Settings(**_NOTHING_ELSE),
             )

@@ -6,17 +6,21 @@
 A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` check what comes from a user's own code.
 
 `Environments` gives rewards turn by turn: `reset(rows)`, `step(responses)` until the episodes end, and `close()`.
+`Episodes` keeps their tokens meanwhile.
 """
 
-from plainrlhf.scoring._checks import Ids, as_episodes, as_scores
+from plainrlhf.scoring._conversions import Ids, as_episodes, as_scores
+from plainrlhf.scoring._dry_run import check, check_environment, load_functions
 from plainrlhf.scoring._environments import EnvironmentFlags, Environments
+from plainrlhf.scoring._episodes import Episode, Episodes
 from plainrlhf.scoring._functions import Flags, Functions
 from plainrlhf.scoring._rewards import Rewards, completion
-from plainrlhf.scoring._trial import check, check_environment
 
 __all__ = [
     "EnvironmentFlags",
     "Environments",
+    "Episode",
+    "Episodes",
     "Flags",
     "Functions",
     "Ids",
@@ -26,4 +30,5 @@ __all__ = [
     "check",
     "check_environment",
     "completion",
+    "load_functions",
 ]

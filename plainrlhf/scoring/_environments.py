@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import torch
 
-from plainrlhf import EXAMPLES, _seeding, console, data
+from plainrlhf import EXAMPLES, _seeding, chat, console, data
 from plainrlhf.console import Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
-from plainrlhf.scoring._checks import as_score, brief
-from plainrlhf.scoring._guard import Guard, blaming, required_by, wanted_by
+from plainrlhf.scoring._conversions import as_score, brief
 from plainrlhf.scoring._rewards import OUR_METRICS
-from plainrlhf.scoring._watch import Watch
+from plainrlhf.scoring._time_limit import TimeLimit
+from plainrlhf.scoring._user_calls import UserCalls, blaming, required_by, wanted_by
 
 _EXAMPLE = f"{EXAMPLES / 'doors.py'}:Doors"
 _Result = TypeVar("_Result")
@@ -54,13 +54,15 @@ class Environments:
     ) -> None:
         self._timeout = flags.env_timeout
         self._workers = workers
-        self._guard = Guard()
+        self._calls = UserCalls()
         self._class: Any
-        self.label, self._class = self._guard.load("--env", [flags.env or _EXAMPLE], workers).popitem()
+        self.label, self._class = self._calls.load("--env", [flags.env or _EXAMPLE], workers).popitem()
         if not all(callable(getattr(self._class, name, None)) for name in ("reset", "step")):
             raise UserError(f"{self.label} must be a class with the methods reset(**row) and step(text).")
         self.needs = required_by(self._class.reset) - {"self"}  # the columns
-        self._turns = data.Turns(tokenizer, source)
+        limit = source.length_limit(tokenizer.max_length)
+        tokenizer = tokenizer.on_day(source.template_date)
+        self._turns = chat.Turns(tokenizer, source.template_options(), source.system_prompt, limit)
         self._reads_calls = "tool_calls" in inspect.signature(self._class.step).parameters
         if self._reads_calls:
             self._turns.tool_calls([], [])  # an unknown format is refused now, before any weights load
@@ -158,11 +160,11 @@ class Environments:
         return self._awaited(self._results([self._threads[index].submit(call) for index, call in calls.items()]))
 
     def _awaited(self, results: list[object]) -> list[object]:
-        done = iter(self._results([self._guard.start(each) for each in results if inspect.isawaitable(each)]))
+        done = iter(self._results([self._calls.start(each) for each in results if inspect.isawaitable(each)]))
         return [next(done) if inspect.isawaitable(each) else each for each in results]
 
     def _results(self, futures: list[concurrent.futures.Future[object]]) -> list[object]:
-        with blaming(self.label, self._watch):
+        with blaming(self.label, self._limit):
             for future in concurrent.futures.as_completed(futures):  # a failure must not wait for one that hangs
                 future.result()
         return [future.result() for future in futures]
@@ -170,7 +172,7 @@ class Environments:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with Watch(self._timeout, "--env-timeout") as self._watch, self._guard.shielded():
+            with TimeLimit(self._timeout, "--env-timeout") as self._limit, self._calls.shielded():
                 yield
         except Exception as error:  # whatever an environment gives us, the run keeps its progress
             self._close(waits=False)

@@ -10,9 +10,9 @@ from torch import Tensor
 from plainrlhf.console import Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns
-from plainrlhf.scoring._checks import as_scores
-from plainrlhf.scoring._guard import Guard, blaming, required_by, wanted_by
-from plainrlhf.scoring._watch import Watch
+from plainrlhf.scoring._conversions import as_scores
+from plainrlhf.scoring._time_limit import TimeLimit
+from plainrlhf.scoring._user_calls import UserCalls, blaming, required_by, wanted_by
 
 
 @dataclass
@@ -53,8 +53,8 @@ class Functions:
         self.names = [f"{name}-{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
         self.columns: set[str] = set()  # that they need, and get even from a batch whose rows all lack one
         self._timeout = flags.reward_timeout
-        self._guard = Guard()
-        self._functions = self._guard.load("--reward-fn", flags.reward_fn, workers)
+        self._calls = UserCalls()
+        self._functions = self._calls.load("--reward-fn", flags.reward_fn, workers)
 
     def ask_for(self, name: str) -> bool:
         """Does any of them have a parameter of this name?"""
@@ -69,17 +69,17 @@ class Functions:
         if not self._functions:
             return []
         results = {}
-        guard = self._guard
-        with Watch(self._timeout, "--reward-timeout") as watch, guard.shielded(), contextlib.ExitStack() as cleanup:
+        calls = self._calls
+        with TimeLimit(self._timeout, "--reward-timeout") as limit, calls.shielded(), contextlib.ExitStack() as cleanup:
             for label, function in self._functions.items():
                 own = wanted_by(function, arguments)
-                with blaming(label, watch):
+                with blaming(label, limit):
                     results[label] = function(**own)
-            futures = {label: guard.start(each) for label, each in results.items() if inspect.isawaitable(each)}
+            futures = {label: calls.start(each) for label, each in results.items() if inspect.isawaitable(each)}
             for future in futures.values():
                 cleanup.callback(future.cancel)
             for label, future in futures.items():
-                with blaming(label, watch):
+                with blaming(label, limit):
                     results[label] = future.result()
         answers = []
         for label, values in results.items():

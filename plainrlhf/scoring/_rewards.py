@@ -1,7 +1,7 @@
 """A reward model and the user's functions, asked about a batch of responses and summed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -40,7 +40,7 @@ class _Reply:
 
 
 class Rewards:
-    """Scores responses."""
+    """Scores responses. `collate` makes the reward model's batches."""
 
     def __init__(
         self,
@@ -49,9 +49,11 @@ class Rewards:
         tokenizer: Tokenizer,
         workers: Workers,
         functions: Functions | None = None,
+        collate: Callable[[Sequence[Tokens], int], Batch] = Batch.of,
     ) -> None:
         self.tokenizer = tokenizer
         self._workers = workers
+        self._collate = collate
         self._functions = functions or Functions(flags, workers)
         self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
         self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self.names))
@@ -118,7 +120,7 @@ class Rewards:
             ids = model.tokenizer.encode_for_reward(prompt.text, text, prompt.template_kwargs)
             sequences.append(Tokens.join([], ids))
         pad_id = model.tokenizer.hf.pad_token_id or 0
-        return self._workers.map(lambda micro_batch: model(Batch.of(micro_batch, pad_id)), sequences)
+        return self._workers.map(lambda micro_batch: model(self._collate(micro_batch, pad_id)), sequences)
 
 
 def ask(

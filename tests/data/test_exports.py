@@ -7,8 +7,7 @@ from pathlib import Path
 
 import kit
 import pytest
-from test_layouts import BAD, GOOD, PAIR, PROMPT, USER
-from test_reshaping import saved
+from samples import BAD, GOOD, PAIR, PROMPT, USER, saved
 
 from plainrlhf import data
 from plainrlhf.console import UserError
@@ -112,11 +111,6 @@ def test_a_tables_totals_are_no_task(last, count, capsys):
     Path("tasks.csv").write_text(f"prompt,level,note\na,3,x\nb,4,y\n{last}\n")
     tasks, _ = data.load_tasks(data.Flags("tasks.csv"), data.load_tokenizer(kit.tiny()), None)
     assert len(tasks) == count and ("1 a row of totals: row 4" in capsys.readouterr().out) == (count == 2)
-
-
-def test_a_stored_run_keeps_the_tokens_that_it_began_with():
-    (pair,) = kit.load_pairs(arena((["Q"], ["B"], ["A"], 0, 1, 0)), data_rules=1)
-    assert data.load_tokenizer(kit.tiny()).decode(pair.chosen.ids) == '["Q"]["A"]' + kit.EOS
 
 
 def refusal(script, rows):

@@ -8,8 +8,8 @@ from pathlib import Path
 import datasets
 import kit
 import pytest
-from test_compare import VOWELS, results
-from test_stored_runs import unpack
+from comparing import VOWELS, results
+from running import unpack
 
 import dpo
 from plainrlhf import data, models
@@ -88,11 +88,6 @@ def test_an_answer_to_nothing_is_dropped(script, chat, prompt, capsys):
     assert "1 empty prompt: row 2" in capsys.readouterr().out
 
 
-def test_a_stored_run_keeps_its_answers_to_nothing():
-    rows = kit.write_rows([PAIRS[0], PAIRS[1] | {"prompt": ""}])
-    assert len(data.load_pairs(data.Flags(rows, data_rules=1), tokenizer())[0]) == 2
-
-
 def test_a_tilde_is_the_home_folder_in_every_path(monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(Path.cwd()))
@@ -130,12 +125,9 @@ def test_compare_judges_on_trained_rows_only_if_asked(streaming):
         assert judged(dataset=PAIRS[5:15]) == prompts_of(PAIRS[10:15])
 
 
-def test_compare_leaves_out_what_a_stored_run_trained_on_by_its_own_split():
+def test_compare_refuses_the_rows_of_a_stored_run_that_does_not_say_which_it_trained_on():
     unpack("dpo")
     record = json.loads(Path("dpo/run/run.json").read_text())["flags"]
-    flags = data.Flags(record["dataset"], eval_fraction=record["eval_fraction"], data_rules=1)
-    train, evals = data.load_prompts(flags, tokenizer(), 1)
-    assert set(evals["held-out"].questions) <= set(train.questions)  # its split leaked every prompt
     with pytest.raises(UserError, match="was trained on these prompts"):
         judged(model=[record["model"], "dpo/run"], dataset=None)
 

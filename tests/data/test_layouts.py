@@ -5,36 +5,9 @@ import re
 
 import kit
 import pytest
+from samples import GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER
 
 from plainrlhf.console import UserError
-
-USER, GOOD, BAD = (
-    {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "A"), ("assistant", "B")]
-)
-PROMPT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
-PAIR = {"prompt": PROMPT, "chosen": "A<|im_end|>", "rejected": "B<|im_end|>"}
-PAIR_LAYOUTS = {
-    "trl": ({"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]}, {}),
-    "implicit": ({"chosen": [USER, GOOD], "rejected": [USER, BAD]}, {}),
-    "ultrafeedback": ({"prompt": "Q", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]}, {}),
-    "sharegpt": (
-        {
-            "conversations": [{"from": "human", "value": "Q"}],
-            "chosen": {"from": "gpt", "value": "A"},
-            "rejected": {"from": "gpt", "value": "B"},
-        },
-        {},
-    ),
-    "alpaca": ({"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"}, {}),
-    "orca": ({"system": "", "question": "Q", "chosen": "A", "rejected": "B"}, {}),
-    "openai": ({"input": {"messages": [USER]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, {}),
-    "parts": (
-        {"prompt": [USER | {"content": [{"type": "text", "text": "Q"}]}], "chosen": [GOOD], "rejected": [BAD]},
-        {},
-    ),
-    "hh": ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, {"chat": True}),
-    "columns": ({"q": "Q", "j": "A", "k": "B"}, {"chat": True, "columns": ["prompt=q", "chosen=j", "rejected=k"]}),
-}
 
 
 @pytest.mark.parametrize("name", PAIR_LAYOUTS)

@@ -9,18 +9,10 @@ import kit
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from test_layouts import BAD, GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER
-from test_tokens import chat, tokenizer_with
+from samples import BAD, GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER, chat, sides, tokenizer_with
 
 from plainrlhf import data
 from plainrlhf.console import UserError
-
-
-def sides(rows, **flags):
-    return [
-        (row["chosen"].removesuffix(kit.EOS), row["rejected"].removesuffix(kit.EOS))
-        for row in kit.preview("dpo", rows, **flags)
-    ]
 
 
 @pytest.mark.parametrize(

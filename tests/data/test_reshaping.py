@@ -6,12 +6,10 @@ import re
 import shlex
 from pathlib import Path
 
-import datasets
 import kit
 import pytest
-from test_layouts import BAD, GOOD, PAIR, PROMPT, USER
-from test_meaning import sides
-from test_resume import assert_same_run
+from running import assert_same_run
+from samples import BAD, GOOD, PAIR, PROMPT, USER, saved, sides
 
 import compare
 from plainrlhf import console
@@ -31,11 +29,6 @@ SYSTEM = "<|im_start|>system\nS<|im_end|>\n"
 def row_fn(body, above=""):
     Path("rows.py").write_text(f"{above}\ndef convert(row):\n    {body}\n")
     return "rows.py:convert"
-
-
-def saved(rows, suffix):
-    getattr(datasets.Dataset.from_list(rows), f"to_{suffix.removesuffix('l')}")(f"rows.{suffix}")
-    return f"rows.{suffix}"
 
 
 @pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "distill"])

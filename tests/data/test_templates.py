@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import importlib.resources
 import json
 import re
 import tracemalloc
@@ -10,44 +9,12 @@ from pathlib import Path
 
 import kit
 import pytest
-import tokenizers
-import transformers
 from kit import EOS
-from test_tokens import chat, model_with, trained
+from samples import FOLDER, NAMES, TOOLS, call, chat, model_with, tokenizer_for, trained
 
 from plainrlhf import data
+from plainrlhf.chat._row import Row
 from plainrlhf.console import UserError
-from plainrlhf.data._row import Row
-
-FOLDER = importlib.resources.files("trl") / "chat_templates"
-NAMES = sorted(path.name.removesuffix(".jinja") for path in FOLDER.iterdir() if path.name.endswith(".jinja"))
-PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "ABOUT", "parameters": PARAMETERS}}]
-
-
-def call(port):
-    function = {"name": "tide", "arguments": {"port": port}}
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": "abc123xyz", "type": "function", "function": function}],
-    }
-
-
-@functools.cache
-def _bytes():
-    return kit.make_tokenizer(specials=(), bos="<s>").backend_tokenizer.to_str()
-
-
-def tokenizer_for(name):
-    """Its only stop is an EOS that the template need not know of, as in a base model."""
-    source, backend = (FOLDER / f"{name}.jinja").read_text(), tokenizers.Tokenizer.from_str(_bytes())
-    hf = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=source, eos_token=EOS, bos_token="<s>"
-    )
-    tokens = r"<[|｜][^\s<>'\"{}]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|s|assistant|user|system)>"
-    hf.add_tokens(sorted(set(re.findall(tokens, source))), special_tokens=True)
-    return data.Tokenizer(hf, transformers.LlamaConfig(), [])
 
 
 def encoded(tokenizer, prompt, answer, **options):
@@ -176,7 +143,7 @@ def test_a_completion_cannot_forge_an_encoders_separator():
 def test_a_long_chat_costs_in_step_with_its_length_and_gets_the_same_tokens(monkeypatch):
     tokenizer, messages = data.load_tokenizer(model_with("qwen3")), chat(*["the fox " * 20, "so it goes"] * 20)
     expected = tokenizer.encode_answers(Row([], [messages]))
-    monkeypatch.setattr(data._tokens, "_MAX_PREFIX_CHARS", 0)
+    monkeypatch.setattr(chat._tokenizer, "_MAX_PREFIX_CHARS", 0)
     assert tokenizer.encode_answers(Row([], [messages])) == expected
 
     renders, render = [], tokenizer.hf.apply_chat_template

@@ -1,64 +1,20 @@
 """Exactly which tokens are trained."""
 
-import functools
-import importlib.resources
 import shutil
 
 import kit
 import pytest
-import tokenizers
 import transformers
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from kit import EOS
+from samples import TEMPLATES, chat, model_with, tokenizer_with, trained
 
-from plainrlhf import data
+from plainrlhf.chat._row import Row
 from plainrlhf.console import UserError
-from plainrlhf.data._row import Row
 
-_CHATML = {"specials": ("<|im_start|>", "<|im_end|>")}
-_LLAMA = {"specials": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), "bos": "<|begin_of_text|>"}
-_GEMMA = {"specials": ("<start_of_turn>", "<end_of_turn>"), "bos": "<bos>"}
 # The real templates, from the installed TRL, and what ends an answer in each.
-TEMPLATES = {
-    "qwen2_5": (_CHATML, "<|im_end|>"),
-    "qwen3": (_CHATML, "<|im_end|>"),
-    "qwen3_thinking_2507": (_CHATML, "<|im_end|>"),
-    "smollm2": (_CHATML, "<|im_end|>"),
-    "llama3": (_LLAMA, "<|eot_id|>"),
-    "llama3_1": (_LLAMA, "<|eot_id|>"),
-    "gemma": (_GEMMA, "<end_of_turn>"),
-    "gemma3": (_GEMMA, "<end_of_turn>"),
-}
 texts = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("the was\n"), max_size=20)
-
-
-def chat(*contents, first="user"):
-    roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
-    return [{"role": roles[index % 2], "content": content} for index, content in enumerate(contents)]
-
-
-def model_with(name):
-    source = (importlib.resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
-    return kit.tiny(template=source, **TEMPLATES[name][0])
-
-
-@functools.cache
-def tokenizer_with(name):
-    if name in TEMPLATES:
-        return data.load_tokenizer(model_with(name))
-    if name == "bytes":
-        return data.load_tokenizer(kit.tiny(bos="<s>"))
-    backend = tokenizers.SentencePieceBPETokenizer(unk_token="<unk>")  # adds a first space, and has unknown letters
-    backend.train_from_iterator(
-        [pair["chosen"] for pair in kit.PAIRS], 200, special_tokens=["<unk>", EOS], show_progress=False
-    )
-    hf = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token=EOS)
-    return data.Tokenizer(hf, transformers.LlamaConfig(), [])
-
-
-def trained(tokenizer, tokens):
-    return tokenizer.decode([token for token, scored in zip(tokens.ids, tokens.scored, strict=True) if scored])
 
 
 @pytest.mark.parametrize("answer", ["4", "4" + EOS, "4" + EOS + EOS, f"4{EOS}\n"])

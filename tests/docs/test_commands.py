@@ -1,7 +1,6 @@
 """Every shell block of the manual, run as it is written, with tiny stand-ins for what it would download."""
 
 import contextlib
-import functools
 import importlib
 import io
 import os
@@ -18,8 +17,7 @@ import accelerate
 import datasets
 import kit
 import pytest
-import transformers
-from test_docs import PAGES, blocks
+from manual import PAGES, PAIRS, PROBLEMS, blocks, stand_in_for_the_world
 
 from plainrlhf import cli, console, data
 
@@ -33,17 +31,6 @@ BLOCKS = {
     for index, block in enumerate(blocks(page, "sh"))
 }
 BLOCKS["course"] = "".join(block for page in _LESSONS for block in blocks(page, "sh"))  # a lesson uses earlier runs
-_BASE = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-1b-deduped"]
-_CHAT = [f"Qwen/Qwen2.5-{size}" for size in ("0.5B", "0.5B-Instruct", "7B-Instruct", "Coder-0.5B")]
-_PROBLEMS = [{"question": f"What is {number} and 1?", "answer": f"#### {number + 1}"} for number in range(32)]
-_PAIRS = kit.PAIRS[:48]
-_FILES = {
-    "thumbs": [{"prompt": p["prompt"], "completion": p["chosen"], "label": i % 2} for i, p in enumerate(_PAIRS)],
-    "prompts": [{"prompt": pair["prompt"]} for pair in _PAIRS[:16]],
-    "problems": _PROBLEMS,
-    "chats": kit.CHATS[:16],
-    "hh_harm": [{k: f"\n\nHuman: {p['prompt']}\n\nAssistant:{p[k]}" for k in ("chosen", "rejected")} for p in _PAIRS],
-}
 # These are as short as the runs can be. A later flag wins.
 _SHORTER = {
     "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
@@ -57,37 +44,6 @@ _SHORTER = {
     "shares.py": "--scripts grpo --seeds 0 --flags=--max-steps=1",
 }
 _NOT_RUN = ("source ", "#", "head=$(scontrol", "make test", "pip install")
-
-
-@functools.cache
-def sentiment_classifier():
-    folder = shutil.copytree(kit.tiny("distilbert", labels=2), kit.tiny("distilbert", labels=2) + "-named")
-    labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}, "label2id": {"NEGATIVE": 0, "POSITIVE": 1}}
-    transformers.AutoConfig.from_pretrained(folder, **labels).save_pretrained(folder)
-    return folder
-
-
-def stand_in_for_the_world(block):
-    """A folder with a Hub id's name is loaded in its place."""
-    folders = dict.fromkeys(_BASE, kit.tiny("gpt2", template=None)) | {"examples": kit.ROOT / "examples"}
-    folders |= dict.fromkeys([*_CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct"], kit.tiny(longest=2048))
-    folders["distilbert/distilgpt2"] = kit.tiny("gpt2", layers=6, template=None)  # its configs name layers
-    folders["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = sentiment_classifier()
-    if "--merge-lora" in block and "runs/mine" in block:
-        kit.train("dpo", lora_rank=2, save_every=1, output_dir="runs/mine")
-        block += " --output-dir runs/mine"
-    written = re.findall(r"--output-dir (\S+)", block)
-    for name in dict.fromkeys(re.findall(r"runs/[\w/-]+", block)):
-        if not name.startswith(tuple(written)) and not any(each.startswith(name) for each in written):
-            shutil.copytree(kit.tiny(labels=int("reward" in name)), name)
-    for name, folder in folders.items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).symlink_to(folder)
-    for name in re.findall(r"[ =](\w+\.jsonl)", block):
-        kit.write_rows(next((rows for part, rows in _FILES.items() if part in name), _PAIRS), name)
-    for name in re.findall(r"answer_key\.py (\w+\.py)", block):
-        shutil.copy(kit.ROOT / ("grpo.py" if name == "mine.py" else name), name)
-    Path("code.csv").write_text("prompt,chosen,rejected\nx =, (1),(1\n")
 
 
 def run_python(words):
@@ -158,8 +114,8 @@ def finished(monkeypatch):
         return subprocess.CompletedProcess(command, 0, output.getvalue(), "")
 
     def load_dataset(name, *arguments, real=datasets.load_dataset, **options):
-        problems = _PROBLEMS[24:] if options.get("split") == "test" else _PROBLEMS[:24]
-        rows = problems if "gsm8k" in name else kit.CHATS[:16] if "ultra" in name else _PAIRS[:16]
+        problems = PROBLEMS[24:] if options.get("split") == "test" else PROBLEMS[:24]
+        rows = problems if "gsm8k" in name else kit.CHATS[:16] if "ultra" in name else PAIRS[:16]
         return datasets.Dataset.from_list(rows) if "/" in name else real(name, *arguments, **options)
 
     monkeypatch.setattr(console, "parse", parse_short)

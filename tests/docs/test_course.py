@@ -9,8 +9,9 @@ import nbformat
 import pytest
 import torch
 import transformers
+from manual import stand_in_for_the_world
+
 from plainrlhf.examples import dpo_by_hand, grpo_by_hand, reward_hacking
-from test_commands import stand_in_for_the_world
 
 
 @pytest.mark.parametrize("module", [dpo_by_hand, grpo_by_hand])

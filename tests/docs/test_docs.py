@@ -9,18 +9,12 @@ from pathlib import Path
 import kit
 import pytest
 import torch
+from manual import PAGES, PATHS, blocks
 
 import common
 from plainrlhf import cli, console
 
-PATHS = {path.name: path for path in [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md")]}
-PATHS |= {f"course/{path.name}": path for path in kit.ROOT.glob("docs/course/*.md")}
-PAGES = {name: path.read_text("utf-8") for name, path in PATHS.items()}
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -90,7 +84,7 @@ def test_every_call_that_a_script_makes_is_explained():
     calls = re.findall(
         r"\b(?:run|workers|split|common|console|data|models|parallel|runtime|scoring)\.\w+(?=\()", sources
     )
-    assert len(calls) > 100
+    assert len(set(calls)) > 30
     assert {call for call in calls if f"`{call}" not in PAGES["modify.md"]} == set()
 
 

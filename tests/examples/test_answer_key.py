@@ -9,9 +9,9 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from plainrlhf.examples import answer_key
 
 from plainrlhf import console
+from plainrlhf.examples import answer_key
 
 # Answers of two tokens, and so fewer steps than the full key takes.
 QUICK = {

@@ -238,7 +238,7 @@ def test_a_young_adapter_is_in_the_samples_in_bf16():
     layer.base_layer.weight.data[:, 1] = layer.base_layer.weight[:, 0]  # so that the adapter alone is left
     with torch.no_grad(), policy.autocast():
         trained = layer(inputs)
-        with models._folding.cast_once(policy):
+        with models._sampling_weights.cast_once(policy):
             torch.testing.assert_close(layer(inputs), trained, atol=0, rtol=0.02)
     assert trained.abs().max() > 0
 
@@ -291,7 +291,7 @@ def test_the_processes_wait_for_hours(monkeypatch):
 def test_the_tokens_that_decide_on_compiling_are_those_that_are_trained(script, flags, tokens, monkeypatch):
     planned = []
     monkeypatch.setattr(
-        models._probe.Probe, "compile_layers", lambda probe: planned.append(probe._workers.planned_tokens)
+        models._fast_path_checks.Probe, "compile_layers", lambda probe: planned.append(probe._workers.planned_tokens)
     )
     kit.train(script, dataset=[{"prompt": "~" * 10, "chosen": "##", "rejected": "%%"}] * 4, **flags)
     assert planned == [2 * tokens]

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import common
 from common import Tokens
 from plainrlhf import models, parallel, runtime
-from plainrlhf.models import Sampling, _attention, _head, _plain_sampler, _probe, _slots
+from plainrlhf.models import Sampling, _attention, _fast_path_checks, _fast_sampler, _head, _plain_sampler
 
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 import counts
@@ -30,7 +30,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_attention, "_has_flash", lambda tensor: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", device.flash)
     # Like a CUDA graph, a trace repeats the same operations on the same memory, and no Python.
-    monkeypatch.setattr(_slots, "_as_graph", lambda step, is_compiled: make_fx(lambda: step())())
+    monkeypatch.setattr(_fast_sampler, "_as_graph", lambda step, is_compiled: make_fx(lambda: step())())
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "gemma3_text"])
@@ -51,7 +51,9 @@ def test_recorded_steps_with_slots_reused_sample_what_the_plain_loop_does(kind, 
     policy.tokenizer.stop_ids = list(range(60))
     draws = torch.rand(len(prompts), 14, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        tokens, logprobs = _slots.Slots(policy, prompts, draws, Sampling(0.8), slots).run(check_every=3, graphs=True)
+        tokens, logprobs = _fast_sampler.Slots(policy, prompts, draws, Sampling(0.8), slots).run(
+            check_every=3, graphs=True
+        )
         expected = _plain_sampler.generate(policy, prompts, draws, Sampling(0.8), len(prompts))
     assert torch.equal(tokens, expected[0]) and len({*(tokens >= 0).sum(1).tolist()}) > 4
     torch.testing.assert_close(logprobs, expected[1], atol=1e-4, rtol=0)
@@ -154,7 +156,9 @@ def test_nothing_is_compiled_twice_or_in_vain(script, flags, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr(_head, "compiled", functools.cache(_head.compiled.__wrapped__))
     monkeypatch.setattr(runtime.TrainingRun, "seed", lambda run, step: steps.append(step) or seed(run, step))
-    monkeypatch.setattr(_probe, "_PROMPTS", [[3, 4, 5], [3, 4, 5], [7], [7]])  # a lone sequence has graphs of its own
+    monkeypatch.setattr(
+        _fast_path_checks, "_PROMPTS", [[3, 4, 5], [3, 4, 5], [7], [7]]
+    )  # a lone sequence has graphs of its own
     lines = kit.train(script, torch_compile="on", **flags)
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
     assert [used - {0} for _, used in graphs] == [{1, 2}] * len(graphs)
@@ -201,7 +205,7 @@ def test_a_later_turn_reads_only_what_is_new_and_samples_the_same(kind, slots, g
         draws = torch.rand(len(prompts), 5, generator=torch.Generator().manual_seed(turn))
         read.append(sum(len(prompt) - len(cache.places_for(prompt)) for prompt in prompts))
         with torch.no_grad():
-            tokens, logprobs = _slots.Slots(policy, prompts, draws, Sampling(), slots, cache).run(2, graphs)
+            tokens, logprobs = _fast_sampler.Slots(policy, prompts, draws, Sampling(), slots, cache).run(2, graphs)
             expected = _plain_sampler.generate(policy, prompts, draws, Sampling(), len(prompts))
         assert torch.equal(tokens, expected.tokens)
         torch.testing.assert_close(logprobs, expected.logprobs, atol=1e-4, rtol=0)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not (_FOUND and os.environ.get("PLAINRLHF_TEST_G
 def test_logprobs_equal_the_naive_ones_on_the_cpu(kind, precision, tolerance):
     policy = parallel.Workers(parallel.Flags()).prepare(kit.load_policy(kit.tiny(kind), precision))
     assert policy.core.device.type != "cpu"
-    assert policy.packed == models._probe.has_flash_attention(policy.core.device, policy.compute_dtype)
+    assert policy.packed == models._fast_path_checks.has_flash_attention(policy.core.device, policy.compute_dtype)
     assert policy.sampler == "graphs" or not policy.packed or kind == "qwen3_moe"
     pairs = kit.load_pairs(kit.PAIRS[:2], kit.tiny(kind))
     expected = kit.naive_logprobs(kit.stock(kit.tiny(kind)), pairs[1].rejected.prompt, pairs[1].rejected.answer)

@@ -14,7 +14,7 @@ import trl
 
 import common
 import compare
-from plainrlhf import data, models, parallel, scoring
+from plainrlhf import data, models, parallel, report, scoring
 from plainrlhf.records import Prompt
 
 ENDS_WITH_EOS = (
@@ -62,7 +62,7 @@ def test_a_reward_model_from_trl_gives_the_scores_that_trl_gave(options, rows, l
     torch.testing.assert_close(scores, chosen, atol=1e-5, rtol=0)
 
     scorer = models.load_reward_model("theirs", None, models.Flags(), workers)
-    pairs = data.pairs_to_judge(data.Flags(kit.write_rows(rows)), scorer.tokenizer, [], for_scorer=True)
+    pairs = report.pairs_to_judge(data.Flags(kit.write_rows(rows)), scorer.tokenizer, [], for_scorer=True)
     torch.testing.assert_close(compare.pair_margins(scorer, pairs, workers), chosen - rejected, atol=1e-5, rtol=0)
 
 

@@ -1,9 +1,7 @@
 """Two CPU processes over gloo on loopback, against one."""
 
 import contextlib
-import json
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +10,7 @@ import kit
 import pytest
 import torch
 import transformers
-from test_resume import assert_same_run
+from running import assert_same_run, free_port, torchrun
 
 pytestmark = pytest.mark.xdist_group("processes")
 # Nine rows in batches of 4: the last batch has one row, so one process has none.
@@ -49,23 +47,6 @@ def flags_of(case):
         "ppo_critic": {"value_model": kit.tiny(labels=1), "reward_model": kit.tiny("distilbert", labels=1)},
     }
     return COMMON | {"model": kit.tiny()} | extra.get(case, {})
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def on_two_processes(*words, **options):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return kit.python(*launcher, *words, **options)
-
-
-def torchrun(jobs):
-    Path("jobs.json").write_text(json.dumps(jobs))
-    return on_two_processes(kit.ROOT / "tests/parallel/process_worker.py", "jobs.json")
 
 
 def resumable(mode, output_dir):

@@ -12,7 +12,7 @@ from unittest import mock
 import huggingface_hub
 import kit
 import pytest
-from test_resume import assert_same_run
+from running import assert_same_run
 
 from plainrlhf import parallel, runtime
 from plainrlhf.console import UserError
@@ -112,7 +112,7 @@ def test_names_that_are_not_utf8_cost_no_model():
 
 
 def test_a_card_or_curves_that_fail_cost_no_model(monkeypatch, capsys):
-    monkeypatch.setattr(runtime._card, "write", lambda *unused: 1 / 0)
+    monkeypatch.setattr(runtime._model_card, "write", lambda *unused: 1 / 0)
     monkeypatch.setattr(runtime._curves, "draw", lambda *unused: 1 / 0)
     kit.train("sft", **FLAGS)
     assert kit.same_weights("run", "run/checkpoint-2") and "could not write the model card" in capsys.readouterr().err
@@ -139,7 +139,7 @@ def test_checkpoints_that_will_not_fit_are_found_at_the_start_and_the_advice_wor
 @pytest.mark.parametrize("fails", ["write_tensors", "make_way"])
 def test_the_model_and_the_last_checkpoint_do_not_cost_each_other(fails, monkeypatch, capsys):
     kit.train("sft", output_dir="straight")
-    module = runtime._weights if fails == "write_tensors" else runtime._saving
+    module = runtime._weights if fails == "write_tensors" else runtime._safe_writes
     monkeypatch.setattr(module, fails, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
     if fails == "write_tensors":
         kit.train("sft", save_every=500)
@@ -208,6 +208,6 @@ def test_a_huge_seed_a_path_that_mentions_memory_and_an_old_transformers_are_nam
     shutil.copytree(kit.tiny(), "memory", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(UserError, match="cannot load the weights"):
         kit.train("sft", model="memory")
-    monkeypatch.setattr(kit.data._tokenizer_loading.transformers, "__version__", "5.23.0")
+    monkeypatch.setattr(kit.chat._loading.transformers, "__version__", "5.23.0")
     with pytest.raises(UserError, match="would sample wrongly"):
         kit.train("sft")

@@ -10,7 +10,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from test_resume import assert_same_run, stopped_in_step
+from running import assert_same_run, stopped_in_step
 
 import dpo
 import sft

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import kit
 import pytest
-from test_compare import VOWELS, results
-from test_stored_runs import first_command, resume, unpack
+from comparing import VOWELS, results
+from running import first_command, resume, unpack
 
 from plainrlhf import cli
 from plainrlhf.console import UserError

@@ -3,7 +3,6 @@
 import errno
 import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import signal
@@ -14,45 +13,13 @@ import kit
 import pytest
 import safetensors.torch
 import torch
+from running import assert_same_run, in_child, stopped_in_step
 
-from plainrlhf import runtime
 from plainrlhf.console import UserError
 
 # 10 rows in batches of 4: the checkpoint after step 4 is in the second epoch, and an epoch ends with a smaller batch.
 FLAGS = {"max_steps": 7, "save_every": 4, "eval_every": 2, "eval_dataset": "rows.jsonl", "resume": True}
 FIXTURE = kit.ROOT / "tests" / "fixtures" / "format_1"
-
-
-def in_child(action):
-    if not hasattr(os, "fork"):
-        pytest.skip("needs fork")
-    child = multiprocessing.get_context("fork").Process(target=action)
-    child.start()
-    child.join(120)
-    child.kill()
-    return child.exitcode
-
-
-def stopped_in_step(step, number, script, **flags):
-    def action():
-        log = runtime.TrainingRun.log
-
-        def log_and_signal(run, metrics):
-            if run.step == step:
-                os.kill(os.getpid(), number)
-            log(run, metrics)
-
-        runtime.TrainingRun.log = log_and_signal
-        kit.train(script, **flags)
-
-    return in_child(action)
-
-
-def assert_same_run(one, other):
-    assert kit.same_weights(one, other)
-    for name in ("metrics.jsonl", "samples.jsonl"):
-        first, second = ([row | {"seconds": 0} for row in kit.read_rows(f"{run}/{name}")] for run in (one, other))
-        assert first == second
 
 
 @pytest.mark.parametrize(

@@ -1,35 +1,16 @@
 """Run folders that earlier releases wrote, each stopped after step 2 of 4, beside the metrics of its straight run."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
 
 import kit
 import pytest
-
-from plainrlhf import console
-
-
-def unpack(script, release="516d416"):
-    shutil.copytree(kit.ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
-    record = Path(script, "run/run.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"folder": str(Path.cwd())}))
-
-
-def first_command(script):
-    flags = json.loads(Path(script, "flags.json").read_text())
-    return kit.spelled(flags)
-
-
-def resume(script, *words):
-    module = importlib.import_module(script)
-    module.main(console.parse(module.Config, [*words, "--resume"]))
-    return kit.read_rows(f"{script}/run/metrics.jsonl")
+from running import first_command, resume, unpack
 
 
 @pytest.mark.parametrize("repeats_the_command", [True, False])
-@pytest.mark.parametrize("script", ["kto", "agent", "distill", "grpo", "ppo", "dpo", "sft"])
+@pytest.mark.parametrize("script", ["kto", "distill", "grpo", "ppo", "sft"])
 def test_it_ends_as_it_did_in_its_release(script, repeats_the_command):
     unpack(script)
     words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
@@ -65,3 +46,21 @@ def test_one_of_d846b40_does_too(script, repeats_the_command):
     for line, expected in zip(metrics, kit.read_rows(f"{script}/expected_metrics.jsonl"), strict=True):
         expected = {name: value for name, value in expected.items() if name != "seconds" and value is not None}
         assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("script", ["dpo", "agent"])
+def test_one_whose_rows_are_now_split_otherwise_goes_on_and_says_so(script, capsys):
+    unpack(script)
+    with kit.gradients() as updates:
+        metrics = resume(script, *first_command(script))
+    printed = capsys.readouterr()
+    assert "resuming after step 2" in printed.out and printed.err.count("as it is read now") == 1
+    expected = kit.read_rows(f"{script}/expected_metrics.jsonl")
+    assert updates and [line.get("learning_rate") for line in metrics] == [e.get("learning_rate") for e in expected]
+
+
+def test_a_flag_of_one_script_does_not_reach_a_copy_of_another():
+    kit.train(kit.edited("dpo", "mine"), save_every=2)
+    script = kit.edited("dpo", "mine", ("    beta: Positive", "    ratio: float = 0.5\n    beta: Positive"))
+    kit.train(script, resume=True, max_steps=3)
+    assert json.loads(Path("run/run.json").read_text())["flags"]["ratio"] == 0.5

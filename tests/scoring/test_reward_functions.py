@@ -10,7 +10,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from test_resume import in_child
+from running import in_child
 
 import grpo
 from plainrlhf import scoring
@@ -46,7 +46,7 @@ def on_third_call(action, prefix=""):
     ],
 )
 def test_an_exit_a_cancelled_task_and_a_hang_save_the_last_whole_step(action, prefix, message, monkeypatch, capsys):
-    monkeypatch.setattr(scoring._watch, "_REPORT_EVERY", 1)
+    monkeypatch.setattr(scoring._time_limit, "_REPORT_EVERY", 1)
     with pytest.raises(StepError, match=message):
         kit.train("grpo", reward_fn=on_third_call(action, prefix), max_steps=4, reward_timeout=2)
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-2"]
@@ -55,7 +55,7 @@ def test_an_exit_a_cancelled_task_and_a_hang_save_the_last_whole_step(action, pr
 
 @pytest.mark.parametrize("signals", [1, 2])
 def test_signals_end_a_hang(signals, monkeypatch):
-    monkeypatch.setattr(scoring._watch, "_GRACE", 0.5 if signals == 1 else 999)
+    monkeypatch.setattr(scoring._time_limit, "_GRACE", 0.5 if signals == 1 else 999)
     reward = on_third_call("os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.1); " * signals + "time.sleep(999)")
 
     def action():

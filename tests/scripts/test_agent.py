@@ -6,13 +6,14 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from test_resume import assert_same_run
-from test_templates import NAMES, TOOLS, call, tokenizer_for
+from running import assert_same_run
+from samples import NAMES, TOOLS, call, tokenizer_for
 
 import agent
 import common
 import grpo
 from plainrlhf import data, models, parallel, scoring
+from plainrlhf.chat import Turns
 from plainrlhf.console import StepError, UserError
 
 USER = {"role": "user", "content": "Hello"}
@@ -225,7 +226,7 @@ def test_the_calculator_is_shown_called_and_scored():
 
 def turns_for(name):
     tokenizer = tokenizer_for(name)
-    return data.Turns(tokenizer, data.Flags()), tokenizer
+    return Turns(tokenizer, {}, None, 256), tokenizer
 
 
 @pytest.mark.parametrize("name", PLAIN_NAMES)
@@ -256,7 +257,7 @@ def test_tool_calls_are_read_in_the_models_own_format_or_refused(name):
     except UserError as error:
         assert "cannot read this model's tool calls" in str(error) and name.startswith(UNREAD)
         return
-    asked = data._row.Row([USER], [[call("007 {St} Ives")]], template_kwargs={"tools": TOOLS})
+    asked = data._raw_rows.Row([USER], [[call("007 {St} Ives")]], template_kwargs={"tools": TOOLS})
     (tokens,) = tokenizer.encode_answers(asked)
     assert turns.tool_calls(tokens.answer, TOOLS) == [{"name": "tide", "arguments": {"port": "007 {St} Ives"}}]
 
@@ -266,7 +267,7 @@ def test_a_call_counts_only_where_it_is_made(name):
     turns, tokenizer = turns_for(name)
 
     def written(message):
-        (tokens,) = tokenizer.encode_answers(data._row.Row([USER], [[message]], template_kwargs={"tools": TOOLS}))
+        (tokens,) = tokenizer.encode_answers(data._raw_rows.Row([USER], [[message]], template_kwargs={"tools": TOOLS}))
         return tokenizer.decode(tokens.answer)
 
     def calls(text):
@@ -276,7 +277,7 @@ def test_a_call_counts_only_where_it_is_made(name):
     quoted = 'One would write {"name": "tide", "arguments": {"port": "Hull"}, "parameters": {}} for functions.tide {}.'
     assert calls(written({"role": "assistant", "content": quoted})) == []
     assert calls(made[: made.index("Hull")]) in ([{"name": "", "arguments": {}}], [{"name": "tide", "arguments": {}}])
-    turns = data.Turns(tokenizer, data.Flags(chat_template_kwargs='{"enable_thinking": true, "thinking": true}'))
+    turns = Turns(tokenizer, {"enable_thinking": True, "thinking": True}, None, 256)
     thought = written({"role": "assistant", "reasoning_content": "Maybe THIS would do.", "content": "Low."})
     bare_call = (
         made.rpartition("</think>")[2].rpartition("<channel|>")[2].rpartition("<|content_text|><|end_message|>")[2]

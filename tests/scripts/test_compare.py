@@ -12,29 +12,15 @@ from unittest import mock
 import kit
 import pytest
 import torch
+from comparing import PROMPTS, VOWELS, results, words
 from reward_functions import vowels
-from test_processes import on_two_processes
+from running import on_two_processes
 
 import common
 import compare
 from plainrlhf import console, data, scoring
 from plainrlhf.console import UserError
 from plainrlhf.models import Sampling
-
-PROMPTS = [{"prompt": pair["prompt"]} for pair in kit.PAIRS[20:32]]
-VOWELS = f"{kit.REWARDS}:vowels"
-
-
-def words(**flags):
-    unused = dict.fromkeys(["save_every", "learning_rate", "batch_size", "max_steps"])
-    return kit.arguments(
-        "compare", **unused | {"dataset": PROMPTS, "output_dir": "report", "max_new_tokens": 6} | flags
-    )
-
-
-def results(**flags):
-    compare.main(console.parse(compare.Config, words(**flags)))
-    return json.loads(Path("report/report.json").read_text())["models"]
 
 
 def at_equal_length(outcomes, extra_length):

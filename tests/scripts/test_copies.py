@@ -1,6 +1,7 @@
 """Edited copies of the scripts, as a researcher would make them."""
 
 import contextlib
+import graphlib
 import importlib
 import importlib.resources
 import json
@@ -14,8 +15,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
-from test_processes import on_two_processes, torchrun
-from test_resume import assert_same_run, stopped_in_step
+from running import assert_same_run, on_two_processes, stopped_in_step, torchrun
 
 import common
 import grpo
@@ -167,9 +167,7 @@ def test_a_nested_split_gives_the_plain_gradient():
 
 def test_break_leaves_a_whole_log_and_a_model_and_a_repeated_key_is_averaged():
     new = "run.log({'twice': 1})\n            run.log({'twice': 2})\n            if step == 2:\n                break"
-    metrics = kit.train(
-        kit.edited("sft", "early", ("run.check_gradient(grad_norm)", new)), max_steps=5, lr_schedule="constant"
-    )
+    metrics = kit.train(kit.edited("sft", "early", ("run.end_step()", new)), max_steps=5, lr_schedule="constant")
     assert [(line["step"], line["twice"]) for line in metrics] == [(1, 1.5), (2, 1.5)]
     kit.train("sft", max_steps=2, lr_schedule="constant", output_dir="short")
     assert kit.same_weights("run", "short")
@@ -178,9 +176,8 @@ def test_break_leaves_a_whole_log_and_a_model_and_a_repeated_key_is_averaged():
 def test_tensors_schedulers_and_loose_weights_are_kept():
     start = """scale, average = torch.ones((), requires_grad=True), torch.zeros(2)
     optimizer.add_param_group({"params": [scale]})
-    peaks.append(0.1)
     other = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 1)
-    run.start(optimizer, policy, average=average, other=other)
+    run.start(optimizer, policy, common.save_model, average=average, other=other)
     run.state.setdefault("seen", {0: (torch.zeros(1), 0)})"""
     step = """split.backward(loss.sum() * scale)
                     average += loss.sum().item()
@@ -188,7 +185,9 @@ def test_tensors_schedulers_and_loose_weights_are_kept():
                     total, count = run.state["seen"][0]
                     run.state["seen"] = {0: (total + 1, count + 1)}
                     run.log({"scale": scale, "average": average, "other": other.last_epoch, "seen": total + count})"""
-    script = kit.edited("sft", "kept", ("run.start(optimizer, policy)", start), ("split.backward(loss.sum())", step))
+    script = kit.edited(
+        "sft", "kept", ("run.start(optimizer, policy, common.save_model)", start), ("split.backward(loss.sum())", step)
+    )
     flags = {"max_steps": 4, "resume": True}
     kit.train(script, output_dir="straight", **flags)
     assert stopped_in_step(2, signal.SIGTERM, script, **flags) == 128 + signal.SIGTERM
@@ -198,9 +197,7 @@ def test_tensors_schedulers_and_loose_weights_are_kept():
 
 def test_what_a_checkpoint_would_miss_is_named(capsys):
     with pytest.raises(UserError, match=r"run\.start\(counts=\.\.\.\)"):
-        kit.train(
-            kit.edited("sft", "list", ("run.start(optimizer, policy)", "run.start(optimizer, policy, counts=[])"))
-        )
+        kit.train(kit.edited("sft", "list", ("policy, common.save_model)", "policy, counts=[])")))
     kit.train(kit.edited("sft", "stray", ("optimizer.step()", "torch.optim.SGD(policy.parameters()).step()")))
     assert "checkpoints do not hold this script's SGD" in capsys.readouterr().err
 
@@ -271,12 +268,33 @@ def test_tools_of_ones_own_subclass_the_example():
 
 
 def test_the_package_imports_no_script_and_only_downwards():
-    levels = {"runtime": 3, "scoring": 3, "models": 2, "data": 1, "parallel": 1}
+    levels = {"report": 5, "runtime": 4, "scoring": 4, "models": 3, "data": 2, "parallel": 2, "chat": 1}
     for path in (kit.ROOT / "plainrlhf").rglob("*.py"):
         imports = re.findall(r"^\s*(?:from|import) .*", path.read_text(), re.MULTILINE)
         named = {word for line in imports for word in re.findall(r"\w+", line.partition("._")[0])}
         above = {name for name, level in levels.items() if level >= levels.get(path.parent.name, 0)}
         assert not named & ({"common", *cli.NAMES} | above - {path.parent.name}), path
+
+
+def test_the_package_has_no_circle_of_imports():
+    imported = {}
+    for path in (kit.ROOT / "plainrlhf").glob("*/*.py"):
+        lines = re.findall(rf"^\s*from plainrlhf\.{path.parent.name}\b(.*)", path.read_text(), re.MULTILINE)
+        imported[path.parent.name, path.stem] = {(path.parent.name, name) for name in re.findall(r"\b_\w+", str(lines))}
+    assert len(list(graphlib.TopologicalSorter(imported).static_order())) > 50
+
+
+def test_records_in_the_state_come_back_and_anything_else_is_refused_in_its_step():
+    keep = "run.state.setdefault('seen', []).append({})\n            run.log({{'seen': run.state['seen'][0].size}})\n"
+    script = kit.edited("sft", "replay", ("run.end_step()", keep.format("sequences[0]") + "            run.end_step()"))
+    kit.train(script, output_dir="straight", max_steps=4)
+    assert stopped_in_step(2, signal.SIGTERM, script, max_steps=4) == 128 + signal.SIGTERM
+    kit.train(script, max_steps=4, resume=True)
+    assert_same_run("run", "straight")
+    script = kit.edited("sft", "odd", ("run.end_step()", "run.state['odd'] = [object()]"))
+    with kit.gradients() as updates, pytest.raises(UserError, match=r"cannot hold run\.state/odd"):
+        kit.train(script, output_dir="odd")
+    assert len(updates) == 1
 
 
 def rewards_from(*specs):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import kit
 import pytest
 import torch
-from test_tokens import chat
+from samples import chat
 
 import kto
 from common import Labelled, Tokens

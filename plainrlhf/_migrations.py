@@ -1,0 +1,40 @@
+"""A run.json of any release, as today's code would have written it. There is one step for each release."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def _from_5255ac6(record: Json) -> Json:
+    """It did not say which flags were at their defaults, so any may have been."""
+    record = {"algorithm": record["script"], "at_default": list(record["flags"])} | record
+    return _with_flags(record, all={"lora_alpha": None}, dpo={"ref_model": None})
+
+
+def _from_516d416(record: Json) -> Json:
+    of_rl = {"top_p": 1.0, "entropy_coef": 0.0, "reward_probability": False}
+    of_grpo = of_rl | {"ratio": "token", "drop_cut_off": False, "kl_estimator": "k3"}
+    return _with_flags(record, all={"system_prompt": None}, ppo=of_rl, grpo=of_grpo, agent={"kl_estimator": "k3"})
+
+
+def _from_d846b40(record: Json) -> Json:
+    record["flags"].pop("data_rules", None)
+    return record
+
+
+def _with_flags(record: Json, **by_algorithm: Json) -> Json:
+    """Add flags that the run did not have, at the values that do what it did."""
+    later = by_algorithm.get("all", {}) | by_algorithm.get(record["algorithm"], {})
+    added = [name for name in later if name not in record["flags"]]
+    return record | {"flags": later | record["flags"], "at_default": record["at_default"] + added}
+
+
+_STEPS = [_from_5255ac6, _from_516d416, _from_d846b40]
+RELEASE = len(_STEPS)
+
+
+def migrated(record: Json) -> Json:
+    """The first three releases wrote no number. Their steps add only what is missing, so all of them take all."""
+    for step in _STEPS[record.get("release", 0) :]:
+        record = step(record)
+    return record

@@ -1,0 +1,14 @@
+"""Text and chats in, token ids out, with any chat template.
+
+A `Tokenizer` renders a `Row` as the model would see it at inference, and marks the answers. It learns what a template
+does by trying it on small chats. `Turns` does the same for an episode, a turn at a time. `values` reads a field of a
+user's row as text, a chat or a number.
+"""
+
+from plainrlhf.chat._loading import base_model
+from plainrlhf.chat._loading import load as load_tokenizer
+from plainrlhf.chat._row import Row, Unusable
+from plainrlhf.chat._tokenizer import Tokenizer
+from plainrlhf.chat._turns import Turns
+
+__all__ = ["Row", "Tokenizer", "Turns", "Unusable", "base_model", "load_tokenizer"]

@@ -1,0 +1,195 @@
+"""What a chat template does, found by rendering small chats: how turns end, and how tools and reasoning go in."""
+
+from __future__ import annotations
+
+import datetime
+import inspect
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable
+
+import transformers
+
+from plainrlhf import console
+from plainrlhf.console import UserError
+from plainrlhf.records import Chat, Columns, Message
+
+# Words that no text holds. None is spelled here, as this file may be someone's data.
+_AFTER = f"{0x7F3A91C0E5B1:x}"  # stands for an answer that follows reasoning
+MARK = f"{0x7F3A91C0E5B2:x}"  # stands for a text, to find where a template puts it
+BREAK = f"{0x7F3A91C0E5B3:x}"  # goes inside a control token that is to stay text
+DISGUISE = f"{0x7F3A91C0E5B4:x}"  # goes inside a tag that the template must not see
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+THINKING_ON = {"enable_thinking": True, "thinking": True}
+_TAG = re.compile("think|thought|reason|channel|tool|function|arg_|answer", re.IGNORECASE)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+USER: Message = {"role": "user", "content": "a"}
+_ANSWER: Message = {"role": "assistant", "content": MARK}
+
+
+def is_tag(token: str) -> bool:
+    """Think and tool tags are part of what a model writes, and open no turn."""
+    return bool(_TAG.search(token))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest that fits, or one that never matches."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def broken(token: re.Match[str]) -> str:
+    return token[0][0] + BREAK + token[0][1:]
+
+
+def calling(*calls: tuple[str, Columns, str]) -> Message:
+    """An assistant's message with tool calls, each given as its name, arguments and id."""
+    spelled = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments, call_id in calls
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": spelled}
+
+
+class Template:
+    # What a template wants of its messages. Each is switched on if it is found to be needed.
+    _wants_parts = False  # a content as a list of parts, as multimodal models do
+    _wants_string_arguments = False  # a call's arguments as JSON text, as DeepSeek does
+    _wants_null_content = False  # None beside a call, and not an empty text
+    _wants_tools_in_system = False  # the tools in the system message, as Phi-4-mini does
+
+    def __init__(self, hf: transformers.PreTrainedTokenizerBase, model_stops: list[str], date: datetime.date) -> None:
+        self._hf = hf
+        self._model_stops = model_stops
+        self._date = date
+        self.source = str(hf.chat_template or "")
+        self._added = any_of(token for token in hf.get_added_vocab() if token.strip())
+        own_names = {*inspect.signature(hf.apply_chat_template).parameters, *hf.special_tokens_map, "messages"}
+        self._reserved = own_names - {"tools", "documents"}
+
+        self._wants_parts = MARK not in self._try([USER, _ANSWER])
+        self.sample = self._try([USER, _ANSWER] * 2)
+        self._find_reasoning()
+        self._find_turn_ends()
+        self._find_calls()
+        self._find_tools()
+
+    def render(self, chat: Chat, options: Columns, generation_prompt: bool = False) -> str:
+        if not self._hf.chat_template:
+            raise UserError(
+                "this row is a chat, but the model has no chat template. Add --chat-template FILE_OR_MODEL."
+            )
+        if refused := self._reserved & set(options):
+            raise UserError(f"chat_template_kwargs may not set {min(refused)!r}: data is never run as a template.")
+        if self._wants_tools_in_system and options.get("tools"):
+            if chat[0]["role"] != "system":
+                chat = [{"role": "system", "content": ""}, *chat]
+            chat = [chat[0] | {"tools": json.dumps(options["tools"], ensure_ascii=False)}, *chat[1:]]
+        options = options | {"tokenize": False, "add_generation_prompt": generation_prompt}
+        if "strftime_now" in self.source and isinstance(self._hf.chat_template, str):
+            options["chat_template"] = _TODAY.sub(lambda call: json.dumps(self._date.strftime(call[2])), self.source)
+        try:
+            return self._hf.apply_chat_template(list(map(self._as_wanted, chat)), **options)
+        except Exception as error:  # a template is a program
+            raise UserError(f"the chat template refuses this row: {console.first_line(error)}") from None
+
+    def _as_wanted(self, message: Message) -> Message:
+        calls = message.get("tool_calls")
+        if calls and self._wants_string_arguments:
+            message = message | {"tool_calls": list(map(_with_string_arguments, calls))}
+        if calls and self._wants_null_content and not message["content"]:
+            return message | {"content": None}
+        if self._wants_parts:
+            return message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    def _try(self, chat: Chat, generation_prompt: bool = False, **options: object) -> str:
+        try:
+            return self.render(chat, options, generation_prompt)
+        except UserError:  # a missing or broken template only matters once a row needs it
+            return ""
+
+    def _find_reasoning(self) -> None:
+        """It reads reasoning from the field `reasoning_key`, and `keeps_inline` if think tags survive as text."""
+
+        def shown(**fields: str) -> str:
+            text = self._try([USER, _ANSWER | {"content": _AFTER} | fields], False, **THINKING_ON)
+            return text if MARK in text else ""
+
+        self.reasoning_key = next((key for key in REASONING_KEYS if shown(**{key: MARK})), None)
+        inline = shown(content=f"<think>\n{MARK}\n</think>\n\n{_AFTER}")
+        in_own_form = shown(**{self.reasoning_key: MARK}) if self.reasoning_key else inline
+        self.keeps_inline = bool(inline) and inline.count("</think>") == in_own_form.count("</think>")
+        # gpt-oss puts <|end|> between the reasoning and the answer, where it ends no turn.
+        before_answer = in_own_form.rpartition(MARK)[2].rpartition(_AFTER)[0]
+        self._inside_a_turn = self._added.findall(before_answer)
+
+    def _find_turn_ends(self) -> None:
+        """`header` asks for an answer, `closing` follows every answer, and `gap` leads from one to the user's words."""
+        question = USER | {"content": MARK}
+        pieces = self._try([question, _ANSWER] * 2).split(MARK) + [""] * 4
+        _, after_user, self.gap, _, after_last = pieces[:5]
+        self.closing = os.path.commonprefix([self.gap, after_last])
+        asking = self._try([question], generation_prompt=True).rpartition(MARK)[2]
+        self.header = re.split("</?think", os.path.commonprefix([asking, after_user]))[0].strip()
+
+        in_closing, at_the_end, in_gap = map(self._tokens_in, (self.closing, after_last, self.gap))
+        # GLM has no token that ends a turn: its models stop by opening the next.
+        self.opens_next = False
+        if in_gap and not at_the_end:
+            self.opens_next = in_gap[0] in self._model_stops or "<|observation|>" in self.source
+        if self.opens_next:
+            self.turn_end = in_gap[0]
+        elif in_closing:
+            self.turn_end = self._end_among(in_closing, after_user)
+        else:
+            self.turn_end = next(iter(at_the_end), "")
+
+        # OLMo ends earlier turns with another token than the last.
+        self.earlier_turn_end = self.turn_end
+        if at_the_end and in_gap and not in_closing and self.gap.lstrip().startswith(in_gap[0]):
+            self.earlier_turn_end = in_gap[0]
+
+    def _tokens_in(self, text: str) -> list[str]:
+        return [token for token in self._added.findall(text) if token not in self._inside_a_turn]
+
+    def _end_among(self, closing: list[str], after_user: str) -> str:
+        """Cohere closes the response and then the turn, and Phi the turn and then the text. We want the turn's."""
+        ends_any_turn = self._model_stops + self._added.findall(after_user)[:1]
+        return next((token for token in closing if token in ends_any_turn), closing[-1])
+
+    def _find_calls(self) -> None:
+        """Can it spell a tool call and a tool's result, and which token, `call_end`, ends a call?"""
+        arguments = {"x": MARK}
+        chat = [USER, calling(("f", arguments, "abcdefghi"))]
+        for self._wants_string_arguments, self._wants_null_content in itertools.product((False, True), repeat=2):
+            called = self._try(chat)
+            if MARK in called and repr(arguments) not in called:  # a dict printed as Python is no call
+                break
+        result = {"role": "tool", "content": MARK, "name": "f", "tool_call_id": "abcdefghi"}
+        answered = self._try([*chat, result, _ANSWER | {"content": "b"}]).split(MARK)
+        self.knows_calls = MARK in called
+        self.knows_results = self.knows_calls and len(answered) > 2
+
+        after_call = []
+        if self.knows_results and self.opens_next:  # then a call ends with the token that opens its result
+            after_call = [token for token in self._added.findall(answered[1]) if not is_tag(token)][:1]
+        elif self.knows_calls:
+            after_call = self._added.findall(called.rpartition(MARK)[2])
+        stops = [token for token in after_call if token in (self.turn_end, *self._model_stops)]
+        self.call_end = next(iter(stops or after_call[-1:]), "")
+
+    def _find_tools(self) -> None:
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        tools = [{"type": "function", "function": {"name": MARK, "description": "f", "parameters": parameters}}]
+        self.knows_tools = MARK in self._try([USER], tools=tools)
+        if not self.knows_tools:
+            self._wants_tools_in_system = True
+            self.knows_tools = self._wants_tools_in_system = MARK in self._try([USER], tools=tools)
+
+
+def _with_string_arguments(call: Columns) -> Columns:
+    arguments = json.dumps(call["function"].get("arguments", {}), ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,323 @@
+"""Text and chats in, token ids out.
+
+A text is always tokenized whole, as it will be at inference. An answer starts at the first token that the prompt alone
+does not produce, so a token that straddles the boundary belongs to the answer and nothing is lost or added.
+"""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import datetime
+import functools
+import hashlib
+import json
+import os
+import re
+
+import tokenizers
+import transformers
+
+from plainrlhf import console
+from plainrlhf.chat._render import Chats, Rendered, Span
+from plainrlhf.chat._row import Row, Unusable
+from plainrlhf.chat._template_probe import BREAK, USER, Template, is_tag
+from plainrlhf.console import UserError
+from plainrlhf.records import Chat, Columns, Tokens
+
+_MAX_PREFIX_CHARS = 200_000  # of a row's prefixes in all; above it, offsets place the boundaries
+_Located = tuple[list[int], list[Span]]  # a text's ids, and its answers in tokens
+
+
+def _shared_length(*sequences: list[int]) -> int:
+    return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]
+
+
+class Tokenizer:
+    """A transformers tokenizer (`.hf`), with the model's limits and the ids that end an answer."""
+
+    def __init__(
+        self, hf: transformers.PreTrainedTokenizerBase, config: transformers.PretrainedConfig, stops: list[int]
+    ) -> None:
+        self.hf = hf
+        self._config = config
+        self.max_length: int = getattr(config, "max_position_embeddings", None) or 10**9
+        if hf.cls_token:  # some encoders reserve positions
+            self.max_length = min(self.max_length, hf.model_max_length)
+
+        # What the tokenizer puts around any text, such as BOS, or [CLS] and [SEP].
+        bare = hf.encode("a", add_special_tokens=False)
+        wrapped = hf.encode("a")
+        start = wrapped.index(bare[0])
+        self._opening = wrapped[:start]
+        self._closing = wrapped[start + len(bare) :]
+
+        self._model_stops = [stop for stop in (hf.eos_token_id, *stops) if stop is not None and stop < len(hf)]
+        self._added_stops: list[int] = []
+        self._new_rows: list[int] = []
+        self.scores_after_eos: bool | None = None  # of another trainer's reward model, on plain text
+        self._has_new_template = False
+        self._day = datetime.date.today()
+        self.processor_files: dict[str, bytes] = {}  # a multimodal model is no use without them
+        self._study_template()
+
+    @property
+    def format(self) -> str | None:
+        """How the model's training data is written, chat or plain. It is saved, so that it is asked the same way."""
+        return self.hf.init_kwargs.get("plainrlhf_format")
+
+    @format.setter
+    def format(self, value: str) -> None:
+        self.hf.init_kwargs["plainrlhf_format"] = value
+
+    @property
+    def date(self) -> datetime.date | None:
+        """What a chat template prints as today, if it does."""
+        return self._day if "strftime_now" in self.template.source else None
+
+    def on_day(self, day: str | None) -> Tokenizer:
+        """A twin for which that is today."""
+        if not day:
+            return self
+        twin = copy.copy(self)
+        try:
+            twin._day = datetime.date.fromisoformat(day)
+        except ValueError:
+            raise UserError(f"--template-date must be written as 2025-01-31, not {day}.") from None
+        twin._study_template()
+        return twin
+
+    @property
+    def unseen_ids(self) -> list[int]:
+        """Chat tokens whose embeddings the model may never have trained."""
+        is_base_model = self.format == "chat" and not set(self._turn_ends) <= set(self._model_stops)
+        if not self._has_new_template and not is_base_model:
+            return self._new_rows
+        source = self.template.source + self.template.sample
+        in_chats = {index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in source}
+        return sorted(in_chats.union(self._new_rows))
+
+    def fingerprint(self) -> str:
+        vocabulary = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
+        parts = (vocabulary, self.hf.chat_template, self.hf.special_tokens_map, self.stop_ids, self._opening)
+        return hashlib.sha256(repr((parts, self._closing, self._config.vocab_size)).encode()).hexdigest()
+
+    def decode(self, ids: list[int], special: bool = True) -> str:
+        """Text, with its special tokens or as a reader would see it: then only think and tool tags stay."""
+        if not special:
+            if ids and ids[-1] in self.stop_ids:
+                ids = ids[:-1]
+            ids = [token for token in ids if token not in self._hidden_ids]
+        return self.hf.decode(ids, clean_up_tokenization_spaces=False)
+
+    # Changing it
+
+    def use_template(self, source: str, donor: transformers.PreTrainedTokenizerBase | None = None) -> None:
+        """Take a Jinja template, and add the control tokens that it needs."""
+        self.hf.chat_template = source
+        self._has_new_template = True
+        try:
+            self.hf.apply_chat_template([USER], tokenize=False)
+        except Exception as error:  # a template is a program
+            raise UserError(f"--chat-template does not render: {console.first_line(error)}") from None
+        self._study_template()
+        text = source + self.template.sample
+        needed = re.findall(r"<[|｜][^\s<>'\"{}]+[|｜]>|<\w+_of_\w+>", self.template.sample)
+        needed += re.findall(r"<\|\w+\|?>|<\w+\|>", text)
+        self.hf.add_tokens(sorted(set(needed) - set(self.hf.get_added_vocab())), special_tokens=True)
+        if donor:
+            theirs = donor.added_tokens_decoder.values()
+            self.hf.add_tokens([token for token in theirs if token.content.strip() and token.content in text])
+        self._study_template()
+
+    def add_stops(self, stop_ids: list[int], flags: object = None) -> None:
+        """Let these end an answer too, in sampling and in the saved model. `flags` has no effect."""
+        self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
+        self._new_rows = self._added_stops
+        self._study_template()
+
+    def use_distinct_pad(self) -> None:
+        """Stock classifiers read the last token that is not the pad, so the pad must never end a text."""
+        if self.hf.pad_token_id in (None, *self.stop_ids, *self._closing):
+            self.hf.add_special_tokens({"pad_token": self._spare_token()})
+            self._study_template()
+
+    def _spare_token(self) -> str:
+        """If possible one that exists, which keeps the embeddings' shape. An adapter depends on that."""
+        added = self.hf.added_tokens_decoder.items()
+        ends = self.stop_ids + self._closing
+        if spare := [token.content for index, token in added if token.special and index not in ends]:
+            in_use = (self.hf.bos_token, self.hf.unk_token)
+            return min(spare, key=lambda token: token in self.template.sample or token in in_use)
+        longest = max(sorted(self.hf.get_vocab()), key=len)
+        return longest if len(longest) > 64 else "<|pad|>"  # no text spells out one so long
+
+    def _study_template(self) -> None:
+        """Find the ids that end an answer, those that a reader does not see, and those that no message may form."""
+        added = self.hf.get_added_vocab()
+        template = self.template = Template(self.hf, self.hf.convert_ids_to_tokens(self._model_stops), self._day)
+        self._turn_ends = [added[token] for token in (template.earlier_turn_end, template.turn_end) if token in added]
+        other_ends = [added[token] for token in ("<|endoftext|>", template.call_end) if token in added]
+        stop_ids = self._model_stops + self._turn_ends + other_ends + self._added_stops
+        self.stop_ids: list[int] = list(dict.fromkeys(stop_ids))
+        self.size: int = max([len(self.hf) - 1, *added.values()]) + 1  # the embeddings may be padded beyond it
+
+        special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
+        self._hidden_ids = {added[token] for token in special if not is_tag(token)} | {*self._model_stops}
+        controls = {token for token in added if token in special or token in template.sample} - {self.hf.unk_token}
+        # An ordinary word that serves as the pad is none, and tags stay as they are.
+        controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
+        self._control_ids = {added[token] for token in controls}
+        stops = self.hf.convert_ids_to_tokens(self.stop_ids)
+        self.chats = Chats(template, stops, sorted(controls), self.hf.eos_token or "")
+        vars(self).pop("_mender", None)
+
+    # Rows to ids
+
+    def encode_prompt(self, row: Row) -> list[int]:
+        if row.ids:
+            self._check_ids(row.ids)
+            return row.ids[0]
+        text = self.chats.prompt(row) if row.is_chat else row.prompt
+        return self._opened(self.encode_rendered(text), row.is_chat)
+
+    def encode_answers(self, row: Row, for_scorer: bool = False) -> list[Tokens]:
+        """A sequence for each answer. A scorer reads the whole rendering; a policy's ends with a stop token."""
+        if row.ids:
+            sequences = self._given_ids(row.ids)
+        else:
+            sequences = self._encode_sides([self._render(row, answer, for_scorer) for answer in row.answers], row)
+        if for_scorer and isinstance(row.prompt, str):
+            return [Tokens(each.ids + self._closing, each.scored + [True] * len(self._closing)) for each in sequences]
+        if for_scorer or not any(each.scored[0] for each in sequences):
+            return sequences
+        # Nothing predicts a text's first token. A bare text loses it, and an answer gets a token before it.
+        if row.prompt is None and not row.ids:
+            return [Tokens.join(each.ids[:1], each.ids[1:]) for each in sequences]
+        opener = self.hf.bos_token_id if self.hf.bos_token_id is not None else self.hf.eos_token_id
+        return [Tokens([opener, *each.ids], [False, *each.scored]) for each in sequences]
+
+    def encode_for_reward(self, prompt: str | Chat, completion: str, options: Columns) -> list[int]:
+        """A prompt and a completion, written as this reward model's training data was. A long one loses its start."""
+        can_guess_chat = self.format is None and isinstance(prompt, list) and self.hf.chat_template
+        if self.format == "chat" or can_guess_chat:
+            chat = prompt if isinstance(prompt, list) else [USER | {"content": prompt}]
+            ids = self._opened(self.encode_rendered(self.chats.for_reward(chat, completion, options)), is_chat=True)
+            return ids[-self.max_length :]
+
+        if not isinstance(prompt, str):
+            prompt = str(self.chats.as_text("".join(message["content"] + "\n\n" for message in prompt), set()))
+        completion = self.chats.as_text(completion, set())
+        text = prompt + completion
+        if self.format == "plain" or self.scores_after_eos:
+            text = self._render(Row(prompt), completion, for_scorer=True).text
+        ids = self._opened(self.encode_rendered(text), is_chat=False) + self._closing
+        if len(ids) > self.max_length:
+            return self._opening + ids[len(self._opening) - self.max_length :]
+        return ids
+
+    def cut(self, tokens: Tokens, length: int, for_scorer: bool) -> Tokens:
+        """The first `length` tokens. An encoder keeps its closing token."""
+        if for_scorer and self.hf.cls_token and tokens.size > length:
+            return Tokens(tokens.ids[: length - len(self._closing)] + self._closing, tokens.scored[:length])
+        return Tokens(tokens.ids[:length], tokens.scored[:length])
+
+    def _check_ids(self, sequences: list[list[int]]) -> None:
+        if wrong := [token for ids in sequences for token in ids if not 0 <= token < self.size]:
+            raise UserError(
+                f"input_ids holds {wrong[0]}, outside this model's vocabulary of {self.size}. Tokenize it again."
+            )
+
+    def _given_ids(self, sequences: list[list[int]]) -> list[Tokens]:
+        """Their prompt is what they begin with alike."""
+        self._check_ids(sequences)
+        if not all(sequences):
+            raise Unusable("empty answer")
+        shared = _shared_length(*(ids[:-1] for ids in sequences))
+        return [Tokens.join(ids[:shared], ids[shared:]) for ids in sequences]
+
+    def _render(self, row: Row, answer: str | Chat, for_scorer: bool) -> Rendered:
+        if not isinstance(answer, str):
+            text, spans = self.chats.with_answer(row, answer, for_scorer)
+            return Rendered(self._settled(text), spans)
+        prompt = row.prompt or ""
+        text, stop = self.chats.strip_stops(prompt + answer)
+        ends_with_eos = not self._closing if self.scores_after_eos is None else self.scores_after_eos
+        if not for_scorer or ends_with_eos:  # an encoder has its closing token instead
+            turn_end = self.chats.is_templated(text) and self.template.turn_end
+            text += stop or turn_end or self.hf.eos_token or ""
+        start = min(len(prompt), len(text.removesuffix(stop)))
+        return Rendered(text, [Span(start, len(text))])
+
+    def _encode_sides(self, sides: list[Rendered], row: Row) -> list[Tokens]:
+        prefix_characters = sum(start + end for side in sides for start, end in side.answers)
+        if self.hf.is_fast and row.is_chat and prefix_characters > _MAX_PREFIX_CHARS:
+            located = list(map(self._locate_by_offsets, sides))
+        else:
+            located = self._locate_by_prefixes(sides, row.is_chat)
+
+        prompts = sorted(side.text[: side.answers[0].start] for side in sides)
+        if prompts[-1].startswith(prompts[0]):  # the same prompt gets the same ids on both sides
+            shared = min(spans[0].start for _, spans in located)
+            for _, spans in located:
+                spans[0] = Span(shared, spans[0].end)
+        return [Tokens.from_spans(ids, spans) for ids, spans in located]
+
+    def _locate_by_prefixes(self, sides: list[Rendered], is_chat: bool) -> list[_Located]:
+        """A boundary lies where the ids of the text before it part from those of the whole text."""
+        prefixes = list({text[:edge] for text, spans in sides for span in spans for edge in span})
+        ids_of = {text: self._opened(ids, is_chat) for text, ids in zip(prefixes, self._encode(prefixes), strict=True)}
+        located = []
+        for text, spans in sides:
+            ids = ids_of[text]
+            located.append(
+                (ids, [Span(*(_shared_length(ids, ids_of[text[:edge]]) for edge in span)) for span in spans])
+            )
+        return located
+
+    def _locate_by_offsets(self, side: Rendered) -> _Located:
+        encoding = self._backend([side.text]).encode(side.text, add_special_tokens=False)
+        ids = self._opened(encoding.ids, is_chat=True)
+        ends = [end for _, end in encoding.offsets[-len(ids) :]]
+        return ids, [Span(*(bisect.bisect_right(ends, edge) for edge in span)) for span in side.answers]
+
+    def _opened(self, ids: list[int], is_chat: bool) -> list[int]:
+        """Start with what the tokenizer puts first, once. A template writes that itself."""
+        while len(ids) > 1 and ids[0] == ids[1] == self.hf.bos_token_id:
+            ids = ids[1:]
+        if is_chat or ids[: len(self._opening)] == self._opening:
+            return ids
+        return self._opening + ids
+
+    # Text to ids, where `BREAK` keeps a control token from forming
+
+    def encode_rendered(self, text: str) -> list[int]:
+        return self._encode([self._settled(text)])[0]
+
+    def _settled(self, text: str) -> str:
+        """Where the vocabulary itself would form a broken control token again, spaces have to break it."""
+        if BREAK in text and self.hf.is_fast:
+            formed = sum(token in self._control_ids for token in self._encode([text])[0])
+            if formed <= len(self.chats.control.findall(text)):
+                return text
+        return text.replace(BREAK, " " * len(BREAK))
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if not self.hf.is_fast:
+            return self.hf(texts, add_special_tokens=False)["input_ids"]
+        # Without offsets, which would add half to the time.
+        return [text.ids for text in self._backend(texts).encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _backend(self, texts: list[str]) -> tokenizers.Tokenizer:
+        if any(BREAK in text for text in texts):
+            return self._mender
+        return self.hf.backend_tokenizer
+
+    @functools.cached_property
+    def _mender(self) -> tokenizers.Tokenizer:
+        """A twin that takes `BREAK` out once added tokens have been looked for."""
+        twin = json.loads(self.hf.backend_tokenizer.to_str())
+        twin["added_tokens"] = [token | {"normalized": False} for token in twin["added_tokens"]]
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        twin["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [twin["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(twin))

@@ -1,0 +1,33 @@
+"""A row as a file gives it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from plainrlhf.console import UserError
+from plainrlhf.records import Columns
+
+Kind = Literal["pairs", "texts", "prompts"]  # what a script needs of a row
+ANSWERS_NEEDED = {"pairs": 2, "texts": 1, "prompts": 0}
+
+
+class RawRow(NamedTuple):
+    where: str  # for messages
+    number: int
+    columns: Columns
+    left_out: str = ""  # why, if it is
+
+
+class Part(NamedTuple):
+    """One file, or a whole data set that `datasets` reads."""
+
+    rows: Iterator[RawRow]
+    notes: list[str]  # it fills as the rows are read
+
+
+@contextlib.contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None

@@ -1,0 +1,152 @@
+"""The training set and the evaluation sets that the flags name."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from plainrlhf import EXAMPLES, console
+from plainrlhf.chat import Tokenizer
+from plainrlhf.console import UserError
+from plainrlhf.data._dataset import Dataset
+from plainrlhf.data._flags import Flags
+from plainrlhf.data._labelled import LabelledReader
+from plainrlhf.data._layouts import Layout, check_fields
+from plainrlhf.data._mixture import joined
+from plainrlhf.data._reader import Reader
+from plainrlhf.data._sources import Source
+from plainrlhf.data._tasks import TaskReader
+from plainrlhf.records import Columns, Prompt
+
+
+class Splits(NamedTuple):
+    train: Dataset
+    evals: dict[str, Dataset]  # by name
+
+
+def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Splits:
+    """As `Pair`s."""
+    check_fields(flags)
+    return load(Reader(flags, tokenizer, "pairs", for_scorer), example="pairs")
+
+
+def load_texts(flags: Flags, tokenizer: Tokenizer) -> Splits:
+    """As `Tokens`, for supervised training."""
+    check_fields(flags)
+    return load(Reader(flags, tokenizer, "texts"), example="pairs")
+
+
+def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> Splits:
+    """As `Prompt`s that leave room for the response."""
+    return load(Reader(flags, tokenizer, "prompts", reserve=max_new_tokens), example="prompts")
+
+
+def load_labelled(flags: Flags, tokenizer: Tokenizer) -> Splits:
+    """As `Labelled` answers. A pair gives one that is liked and one that is not."""
+    check_fields(flags)
+    return load(LabelledReader(flags, tokenizer, "texts"), example="pairs")
+
+
+def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], Prompt]) -> Splits:
+    """As dicts of any columns. --dry-run shows each one's `opening`."""
+    for name in ("chat", "truncate", "winner_values", "answer_order"):
+        if getattr(flags, name):
+            raise UserError(f"{console.flag_name(name)} has no use here: the environment makes the messages.")
+    splits = load(TaskReader(flags, tokenizer, "prompts"), example="seeds")
+    splits.train.opening = opening
+    return splits
+
+
+def load(reader: Reader, example: str) -> Splits:
+    """`example` names the files in examples/ that stand in if there is no --dataset."""
+    flags = reader.flags
+    _check(flags)
+    names = flags.datasets or [str(EXAMPLES / f"{example}_train.jsonl")]
+    eval_names = flags.eval_dataset
+    if not eval_names and flags.datasets and flags.eval_split:
+        eval_names = names
+    if not eval_names and not flags.datasets and not flags.eval_fraction:
+        eval_names = [str(EXAMPLES / f"{example}_test.jsonl")]
+
+    parts = [Dataset(name, reader, training=True) for name in names]
+    evals: dict[str, Dataset] = {}
+    if flags.eval_fraction:
+        parts, evals["held-out"] = split_off(parts, flags)
+    train = joined(parts, flags.dataset_weights)
+    if reader.tokenizer.hf.chat_template and not all(part.is_chat for part in parts):
+        console.say("The strings are trained as they are. The model has a chat template: --chat would apply it.")
+    for name in eval_names:
+        label = Path(name.removesuffix(".gz")).stem
+        if label in evals:
+            label += f"-{len(evals) + 1}"
+        evals[label] = Dataset(name, reader, training=False)
+        _warn_of_overlap(train, evals[label])
+    return Splits(train, evals)
+
+
+def _check(flags: Flags) -> None:
+    files = [name for name in flags.datasets if Path(name).is_file()]
+    if flags.eval_split and not flags.eval_dataset and files:
+        raise UserError(f"--eval-split: {files[0]} is one file and has no splits. Use --eval-dataset FILE.")
+    weights = flags.dataset_weights
+    count = max(len(flags.datasets), 1)
+    if weights and (len(weights) != count or not all(0 < weight < math.inf for weight in weights)):
+        raise UserError(f"--dataset-weights needs a number above 0 for each of the {count} in --dataset.")
+    if flags.eval_fraction and flags.streaming:
+        raise UserError("--eval-fraction has to read all rows first, so it does not go with --streaming.")
+
+
+def _warn_of_overlap(train: Dataset, held_out: Dataset) -> None:
+    if not train.streaming and (both := np.isin(held_out.questions, train.questions).sum()):
+        console.warn(
+            f"the prompts of {both:,} of the {len(held_out):,} rows of {held_out.name} are also in the training set. "
+            "--eval-fraction splits by prompt."
+        )
+
+
+def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Dataset]:
+    """What --eval-fraction leaves of each part, and what it takes of all."""
+    # By each prompt's own hash, so that the order of the rows, the model and the script change nothing.
+    masks = [part.questions < flags.eval_fraction * 2**60 for part in parts]
+    kept = [part.only(~mask) for part, mask in zip(parts, masks, strict=True)]
+    taken = [part.only(mask) for part, mask in zip(parts, masks, strict=True) if mask.any()]
+    if not taken or not all(map(len, kept)):
+        prompts = len({question for part in parts for question in part.questions})
+        raise UserError(
+            f"--eval-fraction {flags.eval_fraction} leaves no row to {'train on' if taken else 'evaluate'}. "
+            f"It splits by prompt, and the rows have {prompts:,}. Change it, or use --eval-dataset."
+        )
+    held_out = joined(taken, [])
+    console.say(f"held out {len(set(held_out.questions)):,} prompts with their {len(held_out):,} rows")
+    return kept, held_out
+
+
+def held_out_parts(reader: Reader, example: str = "prompts") -> list[Dataset]:
+    """The rows that the flags hold out or, if they hold out none, all."""
+    flags = reader.flags
+    if flags.streaming or flags.dataset_weights:
+        raise UserError("--streaming and --dataset-weights are for training.")
+    if flags.dataset or not flags.eval_dataset:
+        train, evals = load(reader, example)
+        return [part for dataset in evals.values() or [train] for part in dataset.parts]
+    reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
+    parts = [Dataset(name, reader, training=False) for name in flags.eval_dataset]
+    if flags.eval_fraction:
+        _, taken = split_off(parts, flags)
+        return taken.parts
+    return parts
+
+
+def holds_pairs(flags: Flags) -> bool:
+    if not (names := flags.eval_dataset or flags.datasets):
+        return False
+    layout = Layout("pairs", flags)
+    is_for_training = not (flags.eval_dataset or flags.eval_split)
+    source = Source(
+        names[0], dataclasses.replace(flags, dataset=flags.dataset or names), is_for_training, layout.is_column
+    )
+    rows = (row.columns for part in source.parts() for row in part.rows if not row.left_out)
+    return layout.fits(next(rows, {}))

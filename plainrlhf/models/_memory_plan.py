@@ -1,0 +1,162 @@
+"""A run's models as outlines without weights, so that a mistake or a lack of memory shows before any are loaded."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from plainrlhf import console, data, parallel
+from plainrlhf.console import UserError
+from plainrlhf.models import _loading, _lora, _roles
+from plainrlhf.models._fast_path_checks import has_flash_attention
+from plainrlhf.models._flags import Flags
+from plainrlhf.models._model import Model
+from plainrlhf.parallel import Workers
+
+_BYTES_IN_4_BITS = 0.5 + 4 / 64  # with a scale for each block
+_LORA = {"lora_rank": 16}
+_CHECKPOINTING = {"gradient_checkpointing": True}
+_FOUR_BITS = {"load_in_4bit": True}
+_FSDP = {"fsdp": True}
+# What saves memory, in the order of how little it changes the training.
+_SAVINGS: list[dict[str, Any]] = [_CHECKPOINTING, _FSDP, _FSDP | _CHECKPOINTING, _LORA, _LORA | _CHECKPOINTING]
+_SAVINGS += [_LORA | _FSDP | _CHECKPOINTING, _LORA | _FOUR_BITS | _CHECKPOINTING]
+
+
+class _RewardFlags(Protocol):
+    reward_model: str | None
+    reward_label: str | None
+
+
+class _Outlines(NamedTuple):
+    trained: list[Model]
+    frozen: list[Model]
+    passing: list[Model]  # gone before the first step
+
+
+@dataclasses.dataclass
+class Plan:
+    """What a script will load and do. --model is trained, as a policy unless it `is_scorer`."""
+
+    is_scorer: bool = False
+    has_copy: bool = False  # a frozen one, as the reference
+    reference: str | None = None  # read once, ahead of training
+    teacher: str | None = None
+    critic: str | None = None
+    rewards: _RewardFlags | None = None
+    samples: int = 0  # responses to each row
+    passes: int = 1  # over each batch
+    minibatches: int = 1
+
+    def check(self, flags: Flags, train: data.Dataset, batch_size: int, workers: Workers) -> None:
+        """Refuse what loading would refuse, say what memory the run needs, and refuse a run that cannot fit."""
+        try:
+            outlines = self._outlines(flags, train, workers)
+        except UserError:
+            raise
+        except Exception as error:  # a model's own code may need real weights
+            console.say(f"The models cannot be checked before they load ({console.first_line(error)}).")
+            return
+        free = min(workers.gather(parallel.free_memory(workers.device)))
+        shards = workers.count if workers.flags.fsdp else 1
+        least = _least_bytes(outlines, train.longest, shards)
+        expected = max(least, self._peak_bytes(outlines, train, batch_size, free, workers))
+        console.say(f"memory: at least {_size(least)} is needed, about {_size(expected)} planned, {_size(free)} free")
+        if least > free and workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
+            raise UserError(
+                f"This run needs at least {_size(least)}, and {_size(free)} is free. "
+                f"{self._advice(flags, train, free, workers)} To try all the same, set --micro-batch-tokens."
+            )
+
+    def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers, shards: int = 1) -> float:
+        return _least_bytes(self._outlines(flags, train, workers), train.longest, shards)
+
+    def _outlines(self, flags: Flags, train: data.Dataset, workers: Workers) -> _Outlines:
+        tokenizer = train.tokenizer
+        workers = copy.copy(workers)
+        workers.loads_weights = False
+        task: _loading.Task = "SEQ_CLS" if self.is_scorer else "CAUSAL_LM"
+        hf = _loading.load(flags.model, "--model", task, flags, tokenizer, workers)
+        trained, frozen, passing = outlines = _Outlines([Model(hf, tokenizer, workers.compute_dtype)], [], [])
+        if self.has_copy:
+            frozen.append(_roles.frozen_copy(trained[0]))
+        if self.reference:
+            passing.append(_roles.load_reference(self.reference, flags, tokenizer, workers))
+        if self.teacher:
+            frozen.append(_roles.load_reference(self.teacher, flags, tokenizer, workers, "--teacher"))
+        if self.critic:
+            trained.append(_roles.load_critic(self.critic, flags, tokenizer, workers))
+        if self.rewards and (name := self.rewards.reward_model):
+            frozen.append(_roles.load_reward_model(name, self.rewards.reward_label, flags, workers))
+            prompt = next(train.sample(1))  # its chat template may refuse the rows
+            frozen[-1].tokenizer.encode_for_reward(prompt.text, "Yes.", prompt.template_kwargs)
+        for model in (*trained, *frozen, *passing):
+            parallel.cast_frozen_layers(model, workers.compute_dtype)
+            model.packed = not workers.flags.plain_kernels and (
+                workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
+            )
+        return outlines
+
+    def step_tokens(self, train: data.Dataset, batch_size: int, is_packed: bool = True) -> float:
+        """In one pass over a batch."""
+        return batch_size * train.mean_tokens(batch_size, max(self.samples, 1), is_packed)
+
+    def _peak_bytes(
+        self, outlines: _Outlines, train: data.Dataset, batch_size: int, free: float, workers: Workers
+    ) -> float:
+        policy = outlines.trained[0]
+        shards = workers.count if workers.flags.fsdp else 1
+        weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
+        limit = workers.flags.micro_batch_tokens or parallel.CPU_TOKENS
+        if workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
+            limit = parallel.tokens_that_fit(free - weights, outlines.trained, shards)
+        tokens = self.step_tokens(train, batch_size, policy.packed) / self.minibatches / workers.count
+        passes = math.ceil(tokens / limit)
+        training = parallel.training_bytes(outlines.trained, int(tokens / passes), shards, accumulates=passes > 1)
+
+        adam = 8 * parallel.count_trained(outlines.trained) / shards
+        cache = self.samples * batch_size * train.longest * policy.cache_bytes_per_token() / workers.count
+        return weights + max(training, adam + min(cache, (free - weights - adam) / 2))
+
+    def _advice(self, flags: Flags, train: data.Dataset, free: float, workers: Workers) -> str:
+        now = vars(flags) | vars(workers.flags) | {"lora_rank": 16 * flags.uses_lora}
+        for saving in _SAVINGS:
+            changes = {name: value for name, value in saving.items() if now[name] != value}
+            is_sharded = bool(changes.get("fsdp") or workers.flags.fsdp)
+            if (is_sharded and workers.count == 1) or (changes.get("load_in_4bit") and workers.device.type != "cuda"):
+                continue
+            changed = dataclasses.replace(flags, **{name: changes[name] for name in changes.keys() - {"fsdp"}})
+            if is_sharded and changed.load_in_4bit:
+                continue
+            if self.least_bytes(changed, train, workers, workers.count if is_sharded else 1) <= parallel.USABLE * free:
+                words = [f"{console.flag_name(name)} {value}".removesuffix(" True") for name, value in changes.items()]
+                return f"It would fit with: {' '.join(words)}."
+        return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
+
+
+def _least_bytes(outlines: _Outlines, longest: int, shards: int) -> float:
+    """With a row at a time."""
+    weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
+    training = parallel.training_bytes(outlines.trained, longest, shards)
+    return weights + max(training, _weight_bytes(outlines.passing) / shards)
+
+
+def _weight_bytes(models: list[Model]) -> float:
+    sizes: dict[nn.Parameter, float] = {}  # a frozen copy shares some
+    for model in models:
+        whole = [model.core.get_input_embeddings(), model.core.get_output_embeddings()]
+        is_whole = {weight for layer in filter(None, whole) for weight in layer.parameters()}
+        for name, weight in model.hf.named_parameters():
+            sizes[weight] = weight.nbytes
+            is_quantized = weight.ndim in model.hf.quantized_ranks and weight not in is_whole
+            if is_quantized and "lora_" not in name and not _lora.HEAD.search(name):
+                sizes[weight] = weight.numel() * _BYTES_IN_4_BITS
+    return sum(sizes.values())
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,86 @@
+"""Sampling runs each layer hundreds of times on the same weights, so their casts and LoRA are worked out once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from plainrlhf import parallel
+from plainrlhf.models._model import Model
+
+
+@contextlib.contextmanager
+def cast_once(policy: Model) -> Iterator[None]:
+    """Meanwhile each linear layer multiplies with a matrix in the compute dtype. In fp32, any LoRA is folded in."""
+    dtype = policy.compute_dtype
+    with contextlib.ExitStack() as stack:
+
+        def replace(holder: dict[str, Any], name: str, value: object) -> None:
+            if name in holder:
+                stack.callback(holder.__setitem__, name, holder[name])
+            else:
+                stack.callback(holder.pop, name)
+            holder[name] = value
+
+        layers: list[Any] = list(policy.core.modules())
+        for layer in layers:
+            if hasattr(layer, "get_merged_weights"):  # peft would send its tokens' indices to the device at every step
+                merged = layer.get_merged_weights(layer.active_adapters)
+                replace(vars(layer), "get_merged_weights", lambda adapters, merged=merged: merged)
+
+        # 16 bits would round a young adapter away, and a compiled layer would be compiled again for a new `forward`.
+        if dtype == torch.float32 and not policy.compiles_decoding:
+            for layer in _if_they_fit(list(filter(_is_plain_lora, layers)), policy):
+                replace(vars(layer), "forward", _folded(layer))
+            for layer in layers:
+                if _gains_from_onednn(layer):
+                    replace(vars(layer), "forward", functools.partial(_onednn_linear, layer))
+        for layer in _if_they_fit(parallel.castable_layers(policy.core, dtype), policy):
+            for name, weight in list(layer.named_parameters()):
+                replace(layer._parameters, name, nn.Parameter(weight.to(dtype), requires_grad=False))
+        yield
+
+
+def _if_they_fit(layers: list[Any], policy: Model) -> list[Any]:
+    if policy.is_sharded:  # FSDP gathers weights in the compute dtype
+        return []
+    copies = sum(layer.weight.numel() for layer in layers) * policy.compute_dtype.itemsize
+    return layers if copies <= policy.free_memory() / 3 else []
+
+
+def _gains_from_onednn(layer: Any) -> bool:
+    """On an x86 CPU it multiplies a few rows with a large matrix up to twice as fast as MKL."""
+    is_large = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.numel() >= 2**18
+    return (
+        is_large and layer.weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    )
+
+
+def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, transformers.pytorch_utils.Conv1D)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    if list(getattr(layer, "lora_B", [])) != ["default"] or not _is_linear(layer.base_layer):
+        return False
+    is_unusual = layer.disable_adapters or layer.merged or layer.lora_variant
+    return not is_unusual and layer.lora_B["default"].bias is None
+
+
+def _folded(layer: Any) -> Callable[[Tensor], Tensor]:
+    base = layer.base_layer
+    weight = base.weight + layer.get_delta_weight("default")
+    if type(base) is not nn.Linear:  # GPT-2's Conv1D stores its matrix transposed
+        weight = weight.T
+    return functools.partial(F.linear, weight=weight, bias=base.bias)

@@ -1,0 +1,28 @@
+"""What compare.py needs around its statistics: the rows that a comparison may use, and the report's tables and page."""
+
+from plainrlhf.report._page import Shown, SideBySide, page
+from plainrlhf.report._rows import (
+    encoded_for,
+    formatted_for,
+    held_out_by,
+    pairs_to_judge,
+    past_runs,
+    prompts_to_judge,
+    tasks_to_judge,
+)
+from plainrlhf.report._tables import Figures, tables
+
+__all__ = [
+    "Figures",
+    "Shown",
+    "SideBySide",
+    "encoded_for",
+    "formatted_for",
+    "held_out_by",
+    "page",
+    "pairs_to_judge",
+    "past_runs",
+    "prompts_to_judge",
+    "tables",
+    "tasks_to_judge",
+]

@@ -1,0 +1,209 @@
+"""run.json: what a run is, and whether --resume continues the same one."""
+
+import dataclasses
+import datetime
+import enum
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+import shlex
+import sys
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from plainrlhf import _migrations, console, data
+from plainrlhf.console import UserError
+from plainrlhf.runtime import _safe_writes
+from plainrlhf.runtime._batches import Batches
+from plainrlhf.runtime._flags import Flags
+from plainrlhf.runtime._overwriting import Json
+
+_Config = TypeVar("_Config")
+_LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
+# Flags that may differ on --resume. The data is compared by content, and the length as a number of steps.
+_FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
+_FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
+_FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
+_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding", "columns", "row_fn"}
+_FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sample_tokens"}
+_ADVICE = "Repeat the first command, or choose another --output-dir."
+_version = functools.cache(importlib.metadata.version)
+
+
+class Script(NamedTuple):
+    name: str
+    source: bytes | None
+
+
+def _as_stored(value: object) -> object:
+    """A flag as run.json gives it back, so that a tuple or a Path equals itself after a resume."""
+
+    def spell(other: object) -> object:
+        if isinstance(other, set | frozenset):
+            return sorted(other)
+        if isinstance(other, enum.Enum):
+            return other.name
+        return str(other)
+
+    return json.loads(json.dumps(value, default=spell))
+
+
+def automatic_defaults(config: Any) -> dict[str, float]:
+    """The flags whose default is `console.AUTO`, where they have the value that it stands for."""
+    names = [name for name in vars(config) if getattr(type(config), name, None) is console.AUTO]
+    filled_in = {name: getattr(dataclasses.replace(config, **{name: console.AUTO}), name) for name in names}
+    return {name: value for name, value in filled_in.items() if value == getattr(config, name)}
+
+
+def _at_default(config: object) -> list[str]:
+    fixed = [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
+    return [*fixed, *automatic_defaults(config)]
+
+
+def read(folder: Path) -> Json | None:
+    """run.json or, if that is lost or cut, its copy in the newest checkpoint that has one."""
+    states = [checkpoint / "state.json" for checkpoint in reversed(_safe_writes.checkpoints(folder))]
+    for path in [folder / "run.json", *states]:
+        content = _safe_writes.json_if_ours(path) or {}
+        if "flags" in (record := content.get("run", content)):
+            return _migrations.migrated(record)
+    return None
+
+
+def earlier(folder: Path) -> Json | None:
+    """That of a run which has something to go on from, or to lose."""
+    record = read(folder)
+    if record and (record["model_files"] or _safe_writes.checkpoints(folder) or (folder / "best").exists()):
+        return record
+    return None
+
+
+def with_earlier_defaults(config: _Config, flags: Flags | None = None) -> _Config:
+    """The config of a resumed run as it started, even if a default has changed since. Otherwise `config` itself."""
+    flags = flags or vars(config)["run"]
+    folder = Path(flags.output_dir or "").expanduser()
+    if not (flags.resume and flags.output_dir and (record := earlier(folder))):
+        return config
+    stored = record["flags"]
+    kept = {}
+    for name in sorted(set(record["at_default"]).intersection(_at_default(config)) - _FREE_FLAGS):
+        default = getattr(config, name)
+        if stored[name] != _as_stored(default):
+            console.say(f"--resume: {console.flag_name(name)} stays {stored[name]}, the default when this run started.")
+            kept[name] = stored[name]
+            if isinstance(default, tuple | Path) and stored[name] is not None:  # JSON has neither
+                kept[name] = type(default)(stored[name])
+
+    # Where run.json does not hold the day, it was written on it.
+    written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
+    for name, part in vars(config).items():
+        if isinstance(part, data.Flags):
+            day = part.template_date or record.get("template_date", written)
+            kept[name] = dataclasses.replace(part, template_date=day)
+    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
+
+
+def describe(algorithm: str, script: Script, config: object, batches: Batches, evals: dict[str, data.Dataset]) -> Json:
+    """What run.json holds."""
+    day = batches.train.tokenizer.date
+    return {
+        "release": _migrations.RELEASE,
+        "script": script.name,
+        "algorithm": algorithm,
+        "source": script.source and hashlib.sha256(script.source).hexdigest(),
+        "id": uuid.uuid4().hex[:12],
+        "command": shlex.join(sys.argv),
+        "folder": os.getcwd(),
+        "flags": _as_stored(console.flags(config)),
+        "at_default": _at_default(config),
+        "data": batches.train.fingerprint,
+        "data_columns": batches.train.columns_fingerprint,
+        "eval_data": [each.fingerprint for each in evals.values()],
+        "eval_prompts": [hashlib.sha256(np.unique(each.questions).tobytes()).hexdigest() for each in evals.values()],
+        "template_date": day and day.isoformat(),
+        "total_steps": batches.total_steps,
+        "versions": {name: _version(name) for name in _LIBRARIES},
+        "model_files": [],
+        "finished": False,
+    }
+
+
+def taken_over(earlier: Json, record: Json) -> Json:
+    """What a resumed run's record keeps of the one before."""
+    # What a stored best.json that does not say so itself was evaluated on, if that is known.
+    first_eval_data = earlier.get("first_eval_data")
+    if "eval_data" not in earlier and not _changed_flags(earlier, record) & {"eval_dataset", "eval_split"}:
+        first_eval_data = record["eval_data"]
+    at_default = {*earlier["at_default"], *record["at_default"]}.intersection(record["flags"])
+    return {"inputs": earlier.get("inputs", {}), "first_eval_data": first_eval_data, "at_default": sorted(at_default)}
+
+
+def _changed_flags(earlier: Json, record: Json) -> set[str]:
+    changed = set()
+    for name, now in record["flags"].items():
+        was = earlier["flags"].get(name, now)
+        is_same = was == now or repr(was) == repr(now)  # NaN is not itself
+        if not is_same and _as_absolute(was, earlier) != _as_absolute(now, record):
+            changed.add(name)
+    return changed
+
+
+def _as_absolute(value: object, record: Json) -> object:
+    """So that a path is the same from whichever folder it is named."""
+    if isinstance(value, list):
+        return [_as_absolute(item, record) for item in value]
+    if isinstance(value, str):
+        return os.path.abspath(os.path.join(record.get("folder", ""), os.path.expanduser(value)))
+    return value
+
+
+def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_same_data: bool) -> None:
+    """Refuse a command that would change the run. Unless it asks for another length, `record` gets the earlier one."""
+    if earlier["algorithm"] != record["algorithm"]:
+        raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
+    before = earlier["flags"]
+    changed = _changed_flags(earlier, record)
+    changes = [
+        f"{console.flag_name(name)} was {before[name]} and is now {record['flags'][name]}"
+        for name in sorted(changed - _FREE_FLAGS)
+    ]
+    is_read_anew = earlier.get("release") != record["release"] and "dataset" not in changed
+    if not is_same_data and not is_read_anew:
+        changes.append(f"the data in --dataset {dataset}, or its tokens, changed")
+    if not changed & {"epochs", "max_steps"}:  # even if today's reader keeps other rows
+        record["total_steps"] = earlier["total_steps"]
+    if record["total_steps"] < earlier["total_steps"]:
+        changes.append(
+            f"--max-steps or --epochs gave {earlier['total_steps']} steps and now gives {record['total_steps']}"
+        )
+    if changes:
+        raise UserError(f"--resume: {'; '.join(changes)}. {_ADVICE}")
+    if not is_same_data:
+        console.warn(
+            f"--resume: {dataset} gives other tokens or held-out rows than in the release that began this run. "
+            "The run goes on with the data as it is read now."
+        )
+    elif earlier.get("data_columns", record["data_columns"]) != record["data_columns"]:
+        console.warn(f"--resume: other columns of {dataset} changed. That matters if the script reads them.")
+    if earlier.get("source", record["source"]) != record["source"]:
+        console.warn(
+            f"--resume: {record['script']}.py has changed since this run last ran, and the rest follows the new "
+            f"code. {folder / 'source'} keeps each version."
+        )
+
+
+def check_same_inputs(earlier: dict[str, str], now: dict[str, str]) -> None:
+    """Both are `workers.inputs`. Mending a reward function is normal, and other weights are not."""
+    changed = [name for name, fingerprint in now.items() if earlier.get(name, fingerprint) != fingerprint]
+    if weights := [name for name in changed if not name.endswith(".py")]:
+        raise UserError(
+            f"--resume: {' and '.join(weights)} holds other weights than when the run started. Put those back, or "
+            "choose another --output-dir."
+        )
+    for name in changed:
+        console.warn(f"--resume: {name} has changed, so the steps to come get other rewards.")

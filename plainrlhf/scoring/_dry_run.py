@@ -1,0 +1,162 @@
+"""Rewards, checked against the data before any weights load: its columns, and what stock answers would earn."""
+
+import contextlib
+import functools
+import io
+import itertools
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plainrlhf import console, data
+from plainrlhf.console import StepError, UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Columns, Prompt
+from plainrlhf.scoring import _rewards
+from plainrlhf.scoring._environments import Environments
+from plainrlhf.scoring._functions import Functions
+
+_ROWS = 4
+_OURS = {"prompts", "prompt_texts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+_SOLUTION = re.compile("solution|answer|completion|chosen|response|output|ground_truth|target", re.IGNORECASE)
+_EMPTY = "empty"
+_REPEATED = "the prompt repeated"
+_ANOTHERS = "another row's answer"
+
+Score = Callable[[list[list[int]]], Tensor]  # from one row's responses to their scores: (rewards, responses)
+
+
+def load_functions(config: Any, train: data.Dataset, evals: dict[str, data.Dataset], workers: Workers) -> Functions:
+    """The reward functions that a script's flags name, imported and checked against the data."""
+    functions = Functions(config.rewards, workers)
+    check(functions, [train, *evals.values()], workers, config.run.dry_run, getattr(config, "group_size", 1))
+    return functions
+
+
+def check(
+    functions: Functions, datasets: list[data.Dataset], workers: Workers, calls_them: bool, group_size: int = 1
+) -> None:
+    """Each set must have the columns that they ask for. If it `calls_them`, it shows what stock answers earn."""
+    needs = {label: names - _OURS for label, names in functions.needs().items()}
+    functions.columns = set().union(*needs.values())
+    if not needs:
+        return
+    for dataset in datasets:
+        rows = dataset.first_rows(_ROWS)
+        for label, needed in needs.items():
+            _check_columns(label, needed, dataset, rows[0][1].columns)
+        if calls_them and workers.is_main:
+            trials = []
+            for where, prompt in rows:
+                score = functools.partial(_function_scores, functions, dataset.tokenizer, group_size, prompt)
+                trials.append(_Trial(where, _as_text(prompt.text), prompt.columns, score))
+            _try_stock_answers(trials, functions.names[-len(needs) :], functions.columns, dataset)
+
+
+def _function_scores(
+    functions: Functions, tokenizer: data.Tokenizer, group_size: int, prompt: Prompt, responses: list[list[int]]
+) -> Tensor:
+    whole_groups = math.ceil(len(responses) / group_size) * group_size  # as a step has them
+    batch = list(itertools.islice(itertools.cycle(responses), whole_groups))
+    reply = _rewards.ask(functions, tokenizer, [prompt] * len(batch), batch, {"max_steps": 1, "epoch": 0.0})
+    if reply.failure:
+        raise reply.failure
+    return torch.stack(reply.scores)[:, : len(responses)]
+
+
+def check_environment(
+    environments: Environments, datasets: list[data.Dataset], workers: Workers, calls_it: bool
+) -> None:
+    """The same, where a stock answer is an episode's first response."""
+    for dataset in datasets:
+        rows = dataset.first_rows(_ROWS)
+        _check_columns(environments.label, environments.needs, dataset, rows[0][1])
+        if calls_it and workers.is_main:
+            trials = []
+            for where, row in rows:
+                asked = dataset.tokenizer.decode(environments.opening(row).ids, special=False)
+                trials.append(_Trial(where, asked, row, functools.partial(environments.first_rewards, row)))
+            _try_stock_answers(trials, ["the first turn"], set(), dataset)
+
+
+def _check_columns(label: str, needed: set[str], dataset: data.Dataset, first_row: Columns) -> None:
+    if needed - dataset.column_names:
+        list(dataset.sample(1))  # of a stream, later rows may have it
+    if missing := sorted(needed - dataset.column_names):
+        raise UserError(
+            f"{label} needs a column {missing[0]!r}, and {dataset.name} has none. {data.listed(first_row)} "
+            f"Name it with --columns {missing[0]}=COLUMN, or name other data with --dataset."
+        )
+
+
+class _Trial(NamedTuple):
+    where: str
+    prompt: str
+    columns: Columns
+    score: Score
+
+
+def _as_text(value: object) -> str:
+    """Of a chat, its last message. What is neither text nor a number has none."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        value = value[-1].get("content")
+    return str(value) if type(value) in (str, int, float) else ""
+
+
+def _try_stock_answers(trials: list[_Trial], rewards: list[str], needed: set[str], dataset: data.Dataset) -> None:
+    columns = list(dict.fromkeys(name for each in trials for name, value in each.columns.items() if _as_text(value)))
+    solutions = [name for name in columns if name in needed or _SOLUTION.search(name)]
+    kinds = [_EMPTY, _REPEATED, *(f"its own {name}" for name in columns)]
+    has_another = bool(solutions) and len(trials) > 1
+
+    scores = []
+    for trial, another in zip(trials, trials[1:] + trials[:1], strict=True):
+        texts = ["", trial.prompt, *(_as_text(trial.columns.get(name)) for name in columns)]
+        answers = dict(zip(kinds, texts, strict=True))
+        if has_another:
+            answers[_ANOTHERS] = _as_text(another.columns.get(solutions[0]))
+        scores.append(_scored(trial, answers, dataset.tokenizer))
+    table = torch.stack(scores)  # (rows, rewards, answers)
+
+    lines = [["answer", *rewards]]
+    lines += [
+        [kind, *(f"{mean:.3g}" for mean in means)] for kind, means in zip(answers, table.nanmean(0).T, strict=True)
+    ]
+    console.say(f"--- mean rewards for stock answers to {len(trials)} rows, starting at {trials[0].where}")
+    console.say(console.aligned(lines))
+    for reward, own in zip(rewards, table.unbind(1), strict=True):
+        means = dict(zip(answers, own.nanmean(0).nan_to_num(-math.inf).tolist(), strict=True))
+        if doubt := _doubt(own, means, solutions):
+            console.warn(f"{reward}: {doubt}")
+
+
+def _scored(trial: _Trial, answers: dict[str, str], tokenizer: data.Tokenizer) -> Tensor:
+    responses = {kind: tokenizer.encode_rendered(text) + tokenizer.stop_ids[:1] for kind, text in answers.items()}
+    try:
+        return trial.score(list(responses.values()))
+    except StepError as failure:
+        for kind, response in responses.items():
+            try:
+                with contextlib.redirect_stderr(io.StringIO()):  # one traceback is enough
+                    trial.score([response])
+            except StepError:
+                raise UserError(f'{trial.where}, with the answer "{kind}": {failure}') from None
+        raise UserError(f"{trial.where}: {failure}") from None
+
+
+def _doubt(scores: Tensor, means: dict[str, float], solutions: list[str]) -> str:
+    """`scores` are one reward's: (rows, answers)."""
+    if scores.isnan().all():
+        return "it applies to none of these answers."
+    if all(len(row[row.isfinite()].unique()) <= 1 for row in scores):
+        return "every answer gets the same score, which teaches nothing."
+    if means[_EMPTY] == max(means.values()):
+        return "the empty answer wins, so the model may learn to say nothing."
+    wrong = max(means[kind] for kind in (_EMPTY, _REPEATED, _ANOTHERS) if kind in means)
+    if solutions and max(means[f"its own {name}"] for name in solutions) <= wrong:
+        return f"the row's own {' or '.join(solutions)} does not win."
+    return ""

@@ -1,0 +1,108 @@
+"""Runs a user's code so that, whatever it does, the run keeps its progress."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import copy
+import inspect
+import os
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import torch
+
+from plainrlhf import console
+from plainrlhf._user_code import Importer
+from plainrlhf.console import StepError, UserError
+from plainrlhf.parallel import Workers
+from plainrlhf.records import Columns
+from plainrlhf.scoring._time_limit import Interrupted, TimeLimit
+
+
+class UserCalls:
+    def __init__(self) -> None:
+        self._folder = os.getcwd()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def load(self, flag: str, specs: list[str], workers: Workers) -> dict[str, Callable[..., Any]]:
+        """What each FILE.py:NAME names, under the label that messages give it."""
+        importer = Importer()
+        loaded = {}
+        for spec in specs:
+            label = f"{flag} {spec}"
+            located = os.path.abspath(os.path.expanduser(spec))
+            try:
+                with self.shielded():
+                    loaded[label] = importer.function(located, label)
+            except UserError:
+                raise
+            except (Exception, SystemExit):
+                raise _failure(f"{label} raised the exception above when it was imported.") from None
+        workers.inputs |= importer.fingerprints()
+        return loaded
+
+    def start(self, awaitable: Awaitable[object]) -> concurrent.futures.Future[object]:
+        """On one loop for the whole run, since a client or a semaphore is tied to the first that it meets."""
+
+        async def wait() -> object:
+            return await awaitable
+
+        if not self._loop:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """The user's code has its own working folder, and leaves torch's settings and generator as they were."""
+        ours = os.getcwd()
+        dtype = torch.get_default_dtype()
+        with contextlib.suppress(OSError):  # it may have removed the folder that it went to
+            os.chdir(self._folder)
+        try:
+            with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(torch.is_grad_enabled()):
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                self._folder = os.getcwd()
+            os.chdir(ours)
+            torch.set_default_dtype(dtype)
+
+
+def wanted_by(function: Callable[..., object], arguments: Columns) -> Columns:
+    """Its own copy of those that it names, or of all if it takes **kwargs."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {key: copy.deepcopy(value) for key, value in arguments.items() if takes_all or key in parameters}
+
+
+def required_by(function: Callable[..., object]) -> set[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    return {each.name for each in named if each.default is each.empty}
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # they leave the loop, and also reach their caller
+            loop.run_forever()
+
+
+@contextlib.contextmanager
+def blaming(label: str, limit: TimeLimit) -> Iterator[None]:
+    try:
+        with limit.waiting_for(label):
+            yield
+    except Interrupted as interruption:
+        raise StepError(*interruption.args) from None
+    except KeyboardInterrupt:
+        raise StepError(f"{label} was interrupted.", 130) from None
+    except BaseException:  # exit() and a cancelled task are no Exceptions
+        raise _failure(f"{label} raised the exception above.") from None
+
+
+def _failure(message: str) -> StepError:
+    console.complain(traceback.format_exc())
+    return StepError(message)
