@@ -21,8 +21,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import tomllib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,7 +41,8 @@ MOST_SEEDS = 1000
 OF_SAMPLES = re.compile(r"score|length|ended|turns|kl|reward/.*")
 WHATEVER_THE_LOSS = re.compile(r"accuracy|chosen_nll|chosen_drift|(chosen|rejected)_logprob")
 MEASURING_FLAGS = ["ref_model", "teacher", "env", "temperature", "max_new_tokens", "max_turns"]
-MEASURING_FLAGS += ["top_p", "reward_model", "reward_label", "reward_probability"]
+MEASURING_FLAGS += ["top_p", "reward_model", "reward_label", "reward_probability", "reward_input"]
+OF_THE_REFERENCE = re.compile(r"kl|accuracy|margin|chosen_drift|(chosen|rejected)_reward")
 SCORE_FLAGS = ["reward_fn", "reward_weights", "missing_eos_penalty"]
 
 
@@ -54,13 +53,15 @@ class Config:
     arms: list[str] = field(default_factory=list)
     """Each a script and its own flags, in quotes. The first is the baseline."""
     seeds: Count = 5
-    """Each arm runs with the seeds 0, 1, ... More can be added later."""
+    """Each arm runs with the seeds 0, 1, ..."""
     metric: str = ""
     """What to compare, from the last evaluation, as in: accuracy, score, eval/loss."""
     better: Literal["higher", "lower"] | None = None
     """By default lower for a loss, a perplexity, a KL, a drift or an error, and higher for the rest."""
     output_dir: str | None = None
     """Gets the runs, report.json and curves.png. The same command goes on there after a stop."""
+    reuse: bool = False
+    """Take over the runs of another study in that folder, to add seeds or arms. Only if no file has changed since."""
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
@@ -118,7 +119,7 @@ class Arm(NamedTuple):
     name: str
     script: Path
     flags: list[str]
-    folder: Path  # named after all that decides its results, so that an edit gets a new one
+    folder: Path  # named after its script's text and its flags
 
     def run_folder(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}"
@@ -152,43 +153,23 @@ def make_arm(name: str, shared: list[str], output_dir: Path) -> Arm:
 
 
 def folder_name(script: Path, flags: list[str]) -> str:
-    paths = sorted(Path(plainrlhf.__file__).parent.rglob("*.py"))
-    for word in (str(script), *flags):
-        paths += files_behind(word)
-    digest = hashlib.sha256(json.dumps(flags).encode())
-    for path in dict.fromkeys(paths):
-        with path.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    return f"{script.stem}-{digest.hexdigest()[:10]}"
+    return f"{script.stem}-{hashlib.sha256(script.read_bytes() + json.dumps(flags).encode()).hexdigest()[:10]}"
 
 
-def files_behind(word: str, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """What a word of a command names: a file or a folder, a module with its neighbours, a config with its files."""
-    name = os.path.expanduser(re.sub(r"^--[\w-]+=|(?<=\.py):\w+$", "", word))
-    if not os.path.exists(name) or (path := Path(name).resolve()) in seen:
-        return
-    if path.is_dir():
-        yield from sorted(each for each in path.rglob("[!.]*") if each.is_file())
-        return
-    yield path
-    named: list[str] = []
-    with contextlib.suppress(ValueError, SyntaxError):  # the run itself will say what is wrong
-        if path.suffix == ".py":
-            modules = [each.replace(".", "/") for each in imported_by(ast.parse(path.read_bytes()))]
-            named = [f"{path.parent / module}{end}" for module in modules for end in (".py", "/__init__.py")]
-        if path.suffix == ".toml":
-            values = tomllib.loads(path.read_text("utf-8-sig")).values()
-            named = [str(item) for value in values for item in (value if isinstance(value, list) else [value])]
-    for each in named:
-        yield from files_behind(each, seen | {path})
-
-
-def imported_by(tree: ast.Module) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-        if isinstance(node, ast.ImportFrom) and node.module:
-            yield from (node.module, *(f"{node.module}.{each.name}" for each in node.names))
+def claim(folder: Path, arms: list[Arm], config: Config) -> None:
+    """Nobody can tell which files a run has read, so only the same study may take over a folder's runs unasked."""
+    study = json.dumps({"arms": [arm.folder.name for arm in arms], "seeds": config.seeds})
+    path = folder / "study.json"
+    if path.exists() and path.read_text() != study and not config.reuse:
+        raise UserError(
+            f"{folder} holds a study with other arms, scripts or seeds. Choose another --output-dir or, if no file "
+            "that its runs read has changed, add --reuse."
+        )
+    path.write_text(study)
+    if finished := sum(bool(arm.record(seed)) for arm in arms for seed in range(config.seeds)):
+        console.say(
+            f"{finished} runs in {folder} are finished, and count as they ran then, whatever has changed since."
+        )
 
 
 def devices() -> list[dict[str, str]]:
@@ -209,7 +190,7 @@ def run_all(arms: list[Arm], config: Config) -> None:
 
     def run(arm: Arm, seed: int) -> None:
         if folder_name(arm.script, arm.flags) != arm.folder.name:
-            raise UserError(f"{arm.name}, or a file that it reads, has changed during the study. Repeat the command.")
+            raise UserError(f"{arm.name} has changed during the study. Start it again in another --output-dir.")
         device = free.get()
         console.say(f"{arm.name}, seed {seed}: running, with its log in {arm.log(seed)}")
         arm.folder.mkdir(exist_ok=True)
@@ -279,8 +260,12 @@ def definition(arm: Arm, key: str) -> dict[str, object]:
     record = arm.record(0)
     flags = {"top_p": 1.0, "missing_eos_penalty": 0.0} | record["flags"]
     name = re.sub(r"^eval/((?!reward/)[^/]+/)?", "", key)
-    parts: dict[str, object] = {"their held-out rows": record.get("eval_prompts")}
+    parts: dict[str, object] = {"their held-out rows": record["eval_data"]}  # their tokens
+    if name == "score":
+        parts["their rewards' files"] = sorted(each for file, each in record["inputs"].items() if file.endswith(".py"))
     relevant = MEASURING_FLAGS + SCORE_FLAGS * (name == "score")
+    if OF_THE_REFERENCE.fullmatch(name) and record["algorithm"] != "reward":
+        parts["their reference"] = record["inputs"].get("--ref-model") or record["inputs"]["--model"]
     if WHATEVER_THE_LOSS.fullmatch(name):
         if name == "accuracy":  # SimPO and IPO compare log-probs per token
             parts["what they rank by"] = record["algorithm"], flags.get("loss") in ("ipo", "simpo") and flags["loss"]
@@ -290,15 +275,27 @@ def definition(arm: Arm, key: str) -> dict[str, object]:
         if list(map(ast.dump, code)) != list(map(ast.dump, stock)):
             parts["the code that computes it"] = list(map(ast.dump, code))
     else:
-        code = code_behind(arm.script, "evaluate") or code_behind(arm.script, "evaluate_all")
+        code = code_behind(arm.script, "evaluate")
         parts["the code that computes it"] = list(map(ast.dump, code))
         relevant += re.findall(r"\bconfig\.(\w+)", "\n".join(map(ast.unparse, code)))
     return parts | {console.flag_name(each): flags.get(each) for each in relevant}
 
 
+def has_own_reference(arm: Arm) -> bool:
+    """Has it a line on the reference that its stock script lacks? That may move the reference, as a refresh does."""
+    ours, stock = (
+        set(re.findall(r".*\breference\b.*", re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(script.read_bytes())))))
+        for script in (arm.script, plainrlhf.SCRIPTS / f"{arm.record(0)['algorithm']}.py")
+    )
+    return not ours <= stock
+
+
 def why_no_verdict(arm: Arm, baseline: Arm, key: str, baseline_key: str) -> str:
     if not (key.startswith("eval/") and baseline_key.startswith("eval/")):
         return f"no verdict: {key} is not measured on held-out rows. Name a metric of the evaluation, or add one."
+    for each in (arm, baseline):
+        if OF_THE_REFERENCE.fullmatch(key.rpartition("/")[2]) and has_own_reference(each):
+            return f"no verdict: {each.name} may change the reference. compare.py measures from the starting model"
     ours = definition(arm, key)
     theirs = definition(baseline, baseline_key)
     if differing := [part for part in theirs | ours if ours.get(part) != theirs.get(part)]:
@@ -331,6 +328,11 @@ def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config
         result["difference_interval"] = difference.interval
         objection = why_no_verdict(arm, arms[0], own[0].key, curves[0][0].key)
         result["verdict"] = objection or verdict(difference, config.better)
+        if values == results[0]["values"]:
+            result["verdict"] = "identical to the first arm on every seed. Does the change take effect?"
+        steps, first_steps = (each.record(0)["total_steps"] for each in (arm, arms[0]))
+        if steps != first_steps:
+            result["verdict"] += f" (after {steps} steps, and the first arm after {first_steps})"
     return results
 
 
@@ -370,6 +372,7 @@ def main(config: Config, shared: list[str]) -> None:
     arms = [make_arm(name, shared, folder.path) for name in config.arms]
 
     # 1. Run.
+    claim(folder.path, arms, config)
     run_all(arms, config)
     seeds = range(config.seeds)
     curves = [[curve(arm, seed, config.metric) if arm.record(seed) else None for seed in seeds] for arm in arms]

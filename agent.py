@@ -324,7 +324,9 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     environments = scoring.Environments(config.environment, config.source, tokenizer, workers)
     train, evals = data.load_tasks(config.source, tokenizer, environments.opening)
-    scoring.check_environment(environments, [train, *evals.values()], workers, calls_it=config.run.dry_run)
+    scoring.check_environment(
+        environments, [train, *evals.values()], workers, config.run.dry_run, config.run.try_answer
+    )
     run = runtime.begin("agent", config, train, evals, workers, always_full=True)  # exits after --dry-run
 
     policy = models.load_policy(config.weights, tokenizer, workers)

@@ -13,6 +13,7 @@ import gc
 import itertools
 import json
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,7 @@ from plainrlhf.report import Figures, Shown, SideBySide
 
 ANSWERS_AT_ONCE = 256  # a process
 EPISODES_AT_ONCE = 32
-FILES = ["report.html", "scores.jsonl", "best.jsonl", "pairs.jsonl"]
+FILES = ["report.html", "scores.jsonl", "answers.jsonl", "best.jsonl", "pairs.jsonl"]
 
 
 @dataclass
@@ -47,12 +48,12 @@ class Config:
     """Run the Python code that comes with a model."""
 
     # Sampling
-    max_new_tokens: Whole = 512
-    """The longest answer. 0 samples nothing, which leaves the accuracy on pairs."""
+    max_new_tokens: Whole | None = None
+    """The longest answer: as in training, or 512. 0 samples nothing, which leaves the accuracy on pairs."""
     temperature: NonNegative = 1.0
     """0 is greedy."""
-    max_turns: Count = 8
-    """Responses in an episode, with --env."""
+    max_turns: Count | None = None
+    """Responses in an episode, with --env: as in training, or 8."""
     best_of: Count = 1
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
     seed: Whole = 0
@@ -73,10 +74,16 @@ class Config:
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
-        if self.best_of > 1 and not (self.temperature and self.max_new_tokens and self.has_reward):
-            raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
-        if self.environment.env and (self.rewards != scoring.Flags() or not self.max_new_tokens):
+        if self.environment.env and (self.rewards != scoring.Flags() or not self.answer_limit):
             raise console.UserError("--env gives the rewards itself, and needs --max-new-tokens above 0.")
+
+    @property
+    def answer_limit(self) -> int:
+        return 512 if self.max_new_tokens is None else self.max_new_tokens
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or 8
 
     @property
     def has_reward(self) -> bool:
@@ -240,7 +247,7 @@ def answer(
     for batch in in_batches(prompts, ANSWERS_AT_ONCE * workers.count, config):
         queries = [prompt.ids for prompt in batch]
         episodes = models.sample_episodes(
-            policy, workers, queries, config.max_new_tokens, config.temperature, paired=True
+            policy, workers, queries, config.answer_limit, config.temperature, paired=True
         )
         responses = [episode.answer for episode in episodes]
         numbers = {"score": torch.full((len(batch),), math.nan)}
@@ -271,18 +278,18 @@ def play(
     workers: parallel.Workers,
 ) -> Answers:
     """As agent.py does. An answer is a whole episode after its opening, and its score is the sum of the rewards."""
-    room = tasks.max_length - config.max_new_tokens
+    room = tasks.max_length - config.answer_limit
     records: list[dict[str, Any]] = []
     for rows in in_batches(list(tasks), EPISODES_AT_ONCE, config):
         openings = environments.reset(rows[:: config.best_of], config.best_of)
         if max(map(len, openings)) > room:
             environments.close()
             raise console.UserError("An opening leaves no room for --max-new-tokens within --max-length. Change one.")
-        episodes = scoring.Episodes(environments, openings, config.max_turns, room)
+        episodes = scoring.Episodes(environments, openings, config.turn_limit, room)
         cache = models.KVCache()
         while queries := episodes.queries():
             turns = models.sample_episodes(
-                policy, workers, queries, config.max_new_tokens, config.temperature, paired=True, cache=cache
+                policy, workers, queries, config.answer_limit, config.temperature, paired=True, cache=cache
             )
             episodes.step(turns)
 
@@ -332,6 +339,14 @@ def pair_margins(model: models.Model, dataset: data.Dataset, workers: parallel.W
     return torch.cat([workers.map(of_some, pairs[start : start + ANSWERS_AT_ONCE]) for start in starts])
 
 
+def policy_margins(flags: models.Flags, own: data.Tokenizer, pairs: data.Dataset, workers: parallel.Workers) -> Tensor:
+    """NaN if it has another vocabulary than the pairs."""
+    policy = load_policy(flags, own, workers)
+    if not models.reads_ids_of(policy, pairs.tokenizer):
+        return torch.full((len(pairs),), math.nan)
+    return pair_margins(policy, pairs, workers)
+
+
 def judge_pairs(margins: Tensor, dataset: data.Dataset) -> Figures:
     """`margins` (B,) are the chosen answers' rewards less the rejected ones'."""
     accuracy = rate_with_interval(wins(margins), torch.tensor(dataset.questions))
@@ -342,14 +357,14 @@ def judge_pairs(margins: Tensor, dataset: data.Dataset) -> Figures:
 # The verdicts. Each claim rests on a 95% interval.
 
 
-def verdict_on_answers(figures: Figures, baseline: str) -> str:
+def verdict_on_answers(figures: Figures, baseline: str, doubts_length: bool = True) -> str:
     name = figures["name"]
     low, high = figures["win_rate_interval"]
     if high < 0.5:
         return f"{name} loses to {baseline}."
     if low <= 0.5:
         return f"{name} is within the noise of {baseline}."
-    return f"{name} beats {baseline}.{caveat_on_length(figures)}"
+    return f"{name} beats {baseline}.{caveat_on_length(figures) * doubts_length}"
 
 
 def caveat_on_length(figures: Figures) -> str:
@@ -404,32 +419,40 @@ def usable(answers: Answers, config: Config) -> Tensor:
 
 class Candidate(NamedTuple):
     score: float
-    is_usable: bool
     text: str
+    has_ended: bool
+    is_usable: bool
 
 
 def training_data(prompts: list[Prompt], answers: Answers, config: Config) -> dict[str, str]:
-    """best.jsonl for sft.py, and pairs.jsonl, with the best against the worst, for dpo.py."""
-    best_rows = []
-    pair_rows = []
-    columns = (answers.score.tolist(), usable(answers, config).tolist(), answers.texts)
+    """answers.jsonl has all that have a score, pairs.jsonl the best against the worst, and best.jsonl the best."""
+    files: dict[str, list[dict[str, object]]] = {"answers.jsonl": [], "pairs.jsonl": [], "best.jsonl": []}
+    columns = (answers.score.tolist(), answers.texts, answers.ended.bool().tolist(), usable(answers, config).tolist())
     for prompt, *own in zip(prompts, *columns, strict=True):
-        group = [each for each in map(Candidate, *own) if math.isfinite(each.score) and each.text.strip()]
-        if not (best := max((each for each in group if each.is_usable), default=None)):
+        if not (group := [each for each in map(Candidate, *own) if math.isfinite(each.score) and each.text.strip()]):
             continue
         row: dict[str, object] = {"prompt": prompt.text}
         if prompt.template_kwargs:
             row["chat_template_kwargs"] = prompt.template_kwargs
-        best_rows.append(row | {"completion": prompt.reply(best.text), "score": best.score})
-        if best.score > (worst := min(group)).score:
-            pair_rows.append(row | {"chosen": prompt.reply(best.text), "rejected": prompt.reply(worst.text)})
-
-    if left_out := len(prompts) - len(best_rows):
-        console.warn(
-            f"best.jsonl and pairs.jsonl leave out {left_out} of {len(prompts)} prompts, where every answer failed or "
-            "was cut off. Raise --best-of or --max-new-tokens, or lower --pass-score."
+        scores, texts, ended, _ = zip(*group, strict=True)
+        files["answers.jsonl"].append(
+            row | {"answers": list(map(prompt.reply, texts)), "scores": scores, "ended": ended}
         )
-    files = {"best.jsonl": best_rows, "pairs.jsonl": pair_rows}
+
+        best, worst = max(group), min(group)
+        if best.score > worst.score and (config.pass_score is None or best.score >= config.pass_score):
+            pair = {"chosen": prompt.reply(best.text), "rejected": prompt.reply(worst.text)}
+            files["pairs.jsonl"].append(
+                row | pair | {"chosen_ended": best.has_ended, "rejected_ended": worst.has_ended}
+            )
+        if fit := max((each for each in group if each.is_usable), default=None):
+            files["best.jsonl"].append(row | {"completion": prompt.reply(fit.text), "score": fit.score})
+
+    if left_out := len(prompts) - len(files["best.jsonl"]):
+        console.warn(
+            f"best.jsonl leaves out {left_out} of {len(prompts)} prompts, where every answer failed or was cut off. "
+            "Raise --best-of or --max-new-tokens, or lower --pass-score."
+        )
     return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in files.items()}
 
 
@@ -455,11 +478,15 @@ def without_nan(value: Any) -> Any:
     return value
 
 
-def verdicts(results: list[Figures], baseline: Figures) -> list[str]:
+def verdicts(results: list[Figures], baseline: Figures, config: Config) -> list[str]:
     lines = []
     for figures in results:
         if figures is not baseline and figures.get("win_rate") is not None:
-            lines.append(verdict_on_answers(figures, baseline["name"]) + caveat_on_rewards(figures, baseline))
+            # A check of the answer pays nothing for being short. A reward model may.
+            doubts_length = bool(config.rewards.reward_model) or figures["length"] > baseline["length"]
+            lines.append(
+                verdict_on_answers(figures, baseline["name"], doubts_length) + caveat_on_rewards(figures, baseline)
+            )
         ties_with_itself = figures is baseline and figures.get("accuracy") == 0.5
         if figures.get("accuracy") is not None and not ties_with_itself:
             lines.append(verdict_on_pairs(figures))
@@ -491,22 +518,27 @@ def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> st
         text += f", with {source.eval_fraction:.0%} held out"
     text += f": {prompts:,} prompts" + f" and {pairs:,} pairs" * bool(pairs) + "."
     if prompts:
-        text += f" Answers to each: {config.best_of}, of up to {config.max_new_tokens} tokens,"
+        text += f" Answers to each: {config.best_of}, of up to {config.answer_limit} tokens,"
         text += f" at temperature {config.temperature:g} and with seed {config.seed}."
     if config.environment.env:
-        text += f" Up to {config.max_turns} turns in {config.environment.env}."
+        text += f" Up to {config.turn_limit} turns in {config.environment.env}."
     return f"{text} The reference is {config.ref_model or 'the first model'}."
 
 
 def scores_by_prompt(prompts: list[Prompt], answered: list[Judged]) -> str:
-    """scores.jsonl: a line for each prompt, with each model's numbers for each of its answers."""
+    """scores.jsonl: a line for each prompt, with each model's answers and their numbers."""
     lines = []
     for row, prompt in enumerate(prompts):
         own = []
         for figures, answers, _ in answered:
             assert answers
             numbers = answers.each_reward | {"score": answers.score, "kl": answers.kl, "length": answers.length}
-            own.append({"name": figures["name"]} | {name: values[row].tolist() for name, values in numbers.items()})
+            texts = {
+                "name": figures["name"],
+                "answers": answers.texts[row],
+                "ended": answers.ended[row].bool().tolist(),
+            }
+            own.append(texts | {name: values[row].tolist() for name, values in numbers.items()})
         lines.append(json.dumps(without_nan({"prompt": prompt.text, "models": own})) + "\n")
     return "".join(lines)
 
@@ -516,7 +548,7 @@ def write_report(
 ) -> None:
     results = [each.figures for each in judged]
     answered = [each for each in judged if each.answers]
-    sentences = verdicts(results, baseline=(answered or judged)[0].figures)
+    sentences = verdicts(results, baseline=(answered or judged)[0].figures, config=config)
     rows = side_by_side(prompts, judged)
     for row in rows[:3]:
         console.say(f"\n{row.prompt[-200:]!r}")
@@ -531,6 +563,29 @@ def write_report(
     folder.write(
         {"models": results, "verdicts": sentences, "prompts": len(prompts), "flags": console.flags(config)}, files
     )
+
+
+def as_in_training(config: Config, runs: list[report.PastRun]) -> Config:
+    """The runs' limits and reward model, unless others are given. Code is never run because a run folder names it."""
+    config = report.as_in_training(report.as_in_training(config, runs, "max_new_tokens"), runs, "max_turns")
+    config = replace(config, source=report.as_in_training(config.source, runs, "max_length", "truncate"))
+    if config.has_reward:
+        return config
+    for run, name in itertools.product(runs, ("reward_fn", "env")):
+        if code := run.record["flags"].get(name):
+            words = shlex.join([code] if isinstance(code, str) else code)
+            console.say(f"To score as {run.name} did, if you trust its code, add: {console.flag_name(name)} {words}")
+    names = ("reward_model", "reward_label", "reward_probability", "reward_input")
+    return replace(config, rewards=report.as_in_training(config.rewards, runs, *names))
+
+
+def load_policy(flags: models.Flags, tokenizer: data.Tokenizer, workers: parallel.Workers) -> models.Policy:
+    """In bf16 as a server has it, whatever dtype it was saved in. Otherwise the dtypes would pass for a difference."""
+    policy = models.load_reference(flags.model, flags, tokenizer, workers, "--model")
+    for name, weight in policy.named_parameters():
+        if workers.compute_dtype == torch.bfloat16 and weight.is_floating_point() and "lora_" not in name:
+            weight.data = weight.data.bfloat16()
+    return workers.prepare(policy)
 
 
 def main(config: Config) -> None:
@@ -551,12 +606,15 @@ def main(config: Config) -> None:
 
     # 2. Find the rows.
     runs = report.past_runs(paths)
+    config = as_in_training(config, runs)
+    if config.best_of > 1 and not (config.temperature and config.answer_limit and config.has_reward):
+        raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
     only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
     guarded = [] if config.trained_rows or only_picks_answers else runs
     has_env = bool(config.environment.env)
     source = report.held_out_by(guarded, config.source, for_agents=has_env)
     has_pairs = not has_env and data.holds_pairs(source)
-    if not has_pairs and (len(policies) < len(paths) or not config.max_new_tokens):
+    if not has_pairs and (len(policies) < len(paths) or not config.answer_limit):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
     prompts: list[Prompt] = []
     pairs = tasks = rewards = None
@@ -567,56 +625,61 @@ def main(config: Config) -> None:
         if has_env:
             tasks = report.tasks_to_judge(formatted, first_tokenizer, guarded)
             prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]  # for the report
-        elif config.max_new_tokens:
-            prompts = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.max_new_tokens)
+        elif config.answer_limit:
+            prompts = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.answer_limit)
         if has_pairs:
             pairs = report.pairs_to_judge(formatted, first_tokenizer, guarded)
         if config.has_reward and not has_env:
-            rewards = scoring.Rewards(config.rewards, flags[0], first_tokenizer, workers)
+            rewards = scoring.Rewards(config.rewards, flags[0], first_tokenizer, workers, None, common.collate)
 
-    # 3. Judge each model. Only the reference and the reward model stay in memory beside it.
-    judged = []
-    pair_count = len(pairs or ())
-    reference = first_answers = ref_margins = None
-    if config.ref_model:
-        reference = workers.prepare(models.load_reference(ref_flags.model, ref_flags, readers[0], workers))
-    for index, (name, own, tokenizer) in enumerate(zip(config.model, flags, tokenizers, strict=True)):
-        console.say(f"--- {name}")
-        figures: Figures = {"name": name}
-        answers = None
-        if index in policies:
-            if tasks:
-                environments = scoring.Environments(config.environment, formatted, tokenizer, workers)
-                scoring.check_environment(environments, [tasks], workers, calls_it=False)
-            policy = workers.prepare(models.load_reference(own.model, own, tokenizer, workers, "--model"))
-            reference = reference or policy
-            if tasks:
-                answers = play(policy, reference, environments, tasks, config, workers)
-            elif prompts:
-                own_prompts = prompts
-                if tokenizer.fingerprint() != first_tokenizer.fingerprint():
-                    own_prompts = [report.encoded_for(tokenizer, each, config.max_new_tokens) for each in prompts]
-                answers = answer(policy, reference, own_prompts, rewards, config, workers)
-            if answers:
-                first_answers = first_answers or answers
-                figures |= judge_answers(answers, first_answers, config)
-            if pairs and all(models.reads_ids_of(each, first_tokenizer) for each in (policy, reference)):
-                if ref_margins is None:
-                    ref_margins = pair_margins(reference, pairs, workers)
-                margins = ref_margins if policy is reference else pair_margins(policy, pairs, workers)
-                figures |= judge_pairs(margins - ref_margins, pairs)
-            del policy
+    # 3. Sample from each policy. Only the reference and the reward model stay in memory beside it.
+    results: list[Figures] = [{"name": name} for name in config.model]
+    answers: dict[int, Answers] = {}
+    reference = load_policy(ref_flags, readers[0], workers) if config.ref_model and prompts else None
+    for index in policies if prompts else []:
+        console.say(f"--- {config.model[index]}")
+        tokenizer = tokenizers[index]
+        if tasks:
+            environments = scoring.Environments(config.environment, formatted, tokenizer, workers)
+            scoring.check_environment(environments, [tasks], workers, calls_it=False)
+        policy = load_policy(flags[index], tokenizer, workers)
+        reference = reference or policy
+        if tasks:
+            answers[index] = play(policy, reference, environments, tasks, config, workers)
         else:
-            scorer = workers.prepare(models.load_reward_model(own.model, None, own, workers, tokenizer))
-            own_source = report.formatted_for([scorer.tokenizer], runs, source)
-            own_pairs = report.pairs_to_judge(own_source, scorer.tokenizer, guarded, for_scorer=True)
-            figures |= judge_pairs(pair_margins(scorer, own_pairs, workers), own_pairs)
+            own_prompts = prompts
+            if tokenizer.fingerprint() != first_tokenizer.fingerprint():
+                own_prompts = [report.encoded_for(tokenizer, each, config.answer_limit) for each in prompts]
+            answers[index] = answer(policy, reference, own_prompts, rewards, config, workers)
+        results[index] |= judge_answers(answers[index], answers[policies[0]], config)
+        del policy
+        gc.collect()
+    del reference, rewards
+
+    # 4. Rank the pairs, with one model in memory at a time. In bf16, rounding would hide a small margin.
+    exact = parallel.Workers(replace(config.compute, precision="fp32"))
+    pair_count = len(pairs or ())
+    if pairs:
+        ref_margins = policy_margins(ref_flags if config.ref_model else flags[policies[0]], readers[0], pairs, exact)
+    for index, (own, tokenizer) in enumerate(zip(flags, tokenizers, strict=True)):
+        if index not in policies:
+            own_source = report.formatted_for([tokenizer], runs, source)
+            scorer = exact.prepare(models.load_reward_model(own.model, None, own, exact, tokenizer, as_pair=False))
+            own_pairs = report.pairs_to_judge(own_source, tokenizer, guarded, for_scorer=True)
+            results[index] |= judge_pairs(pair_margins(scorer, own_pairs, exact), own_pairs)
             pair_count = len(own_pairs)
             del scorer
+        elif pairs:
+            is_reference = index == policies[0] and not config.ref_model
+            margins = (ref_margins if is_reference else policy_margins(own, tokenizer, pairs, exact)) - ref_margins
+            results[index] |= judge_pairs(margins, pairs)
         gc.collect()
-        judged.append(Judged(without_nan(figures), answers, runtime.metrics_of(own.model)))
 
-    # 4. Report.
+    # 5. Report.
+    judged = [
+        Judged(without_nan(results[index]), answers.get(index), runtime.metrics_of(path))
+        for index, path in enumerate(paths)
+    ]
     if workers.is_main:
         write_report(judged, prompts, describe(source, len(prompts), pair_count, config), folder, config)
     workers.accelerator.wait_for_everyone()

@@ -4,7 +4,8 @@
 
 Rafailov et al. 2023 (arXiv 2305.18290), eq. 7, with AdamW in place of RMSprop. The reference is the model before
 training. It never changes, so its log-probs are computed once, ahead of the first step, and no copy of it is kept.
-On plain text, such as code, the chosen answers' token loss is added, since there DPO alone makes them less likely too.
+Where most pairs differ in a few of many tokens, as good and broken code does, DPO alone makes the chosen answers less
+likely too (Pal et al. 2024, arXiv 2402.13228). There their token loss is added.
 
     python dpo.py --model Qwen/Qwen2.5-0.5B-Instruct --dataset pairs.jsonl
 
@@ -13,6 +14,7 @@ Shapes: B pairs, T tokens in the longest answer.
 
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -37,8 +39,8 @@ class Config:
     # The loss
     beta: Positive = 0.1
     """Higher keeps the policy closer to the reference."""
-    nll_weight: NonNegative | None = None
-    """The weight of the chosen answers' mean token loss, which keeps them likely: 0 on chats, 1 on plain text."""
+    nll_weight: NonNegative = AUTO
+    """The weight of the chosen answers' token loss, which keeps them likely: 0, or 1 if most pairs are near copies."""
     ref_model: str | None = None
     """Another reference than the model that training starts from."""
 
@@ -54,7 +56,7 @@ class Config:
     batch_size: Count = 8
     """Pairs a step, over all processes."""
     learning_rate: NonNegative = AUTO
-    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; times 200 / steps in a short run, 10 at most."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -78,8 +80,6 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
-        if self.learning_rate is AUTO:
-            self.learning_rate = 1e-5 if self.weights.uses_lora else 1e-6
         console.check_ranges(self)
         if self.label_smoothing >= 0.5 or (self.label_smoothing and self.loss in ("ipo", "hinge")):
             raise console.UserError("--label-smoothing must be below 0.5, and needs --loss sigmoid or simpo.")
@@ -226,14 +226,32 @@ def evaluate(
     run.log_samples(models.sample_answers(policy, workers, chosen, run.flags.num_samples, run.flags.sample_tokens))
 
 
+def is_near_copy(pair: Pair) -> bool:
+    """Do the answers have five tokens or more in common, which make up two thirds of the longer one?"""
+    shared = (Counter(pair.chosen.answer) & Counter(pair.rejected.answer)).total()
+    return shared >= max(5, 2 / 3 * max(len(pair.chosen.answer), len(pair.rejected.answer)))
+
+
+def with_defaults(config: Config, train: data.Dataset) -> Config:
+    """Fill in those that depend on the data."""
+    if config.learning_rate is AUTO:  # a short run must still move the weights by more than bf16 can hold
+        steps = config.max_steps or config.epochs * math.ceil(len(train) / config.batch_size)
+        rate = (1e-5 if config.weights.uses_lora else 1e-6) * min(max(200 / steps, 1), 10)
+        config = replace(config, learning_rate=rate)
+        console.say(f"--learning-rate is {rate:.3g}, its default for {steps:,} steps.")
+    if config.nll_weight is AUTO:
+        near_copies = [is_near_copy(pair) for pair in train.sample(256)]
+        config = replace(config, nll_weight=float(2 * sum(near_copies) > len(near_copies)))
+        console.say(f"--nll-weight is {config.nll_weight:g}, its default with these pairs.")
+    return config
+
+
 def main(config: Config) -> None:
     config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)
-    if config.nll_weight is None:
-        config = replace(config, nll_weight=0.0 if train.has_dialogues else 1.0)
-        console.say(f"--nll-weight is {config.nll_weight:g}, its default with this data.")
+    config = with_defaults(config, train)
     run = runtime.begin("dpo", config, train, evals, workers)  # exits after --dry-run
 
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))

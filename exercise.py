@@ -10,6 +10,7 @@ gives the answers away, as the scripts do.
 import ast
 import itertools
 import math
+import random
 import sys
 import textwrap
 from collections.abc import Callable
@@ -34,29 +35,68 @@ class Mistake(NamedTuple):
     wrong: str  # and what takes its place
 
 
+class Draw:
+    """Seeded random arguments for some rows of unequal lengths."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.rows = rows
+        self.width = width
+        self._random = random.Random(rows)
+        self.mask = [[place < width - row % width for place in range(width)] for row in range(rows)]
+
+    def coefficient(self) -> float:
+        return self._random.choice([0.15, 0.3, 0.35, 0.8])
+
+    def numbers(self, low: float = -3, high: float = 3, count: int = 0) -> list[float]:
+        return [round(self._random.uniform(low, high), 2) for _ in range(count or self.rows)]
+
+    def table(self, padding: float, low: float = -3, high: float = 3) -> list[list[float]]:
+        return [[self.numbers(low, high)[0] if is_real else padding for is_real in row] for row in self.mask]
+
+
 class Exercise(NamedTuple):
     script: str
     function: str
     task: str
-    cases: dict[str, Arguments]  # the plainest first
+    cases: dict[str, Callable[[Draw], Arguments]]  # the plainest first
     mistakes: list[Mistake]
-    trained: str = ""  # the argument whose gradient has to be right too
+    trained: tuple[str, ...] = ()  # the arguments whose gradients have to be right too
 
 
 # The exercises
 
-_MASK = [[True, True, True], [True, True, False], [True, False, False]]
-_PAIRS = {
-    "chosen": [-4.0, -9.0, -2.5],
-    "rejected": [-6.0, -7.0, -8.0],
-    "ref_chosen": [-5.0, -8.5, -4.0],
-    "ref_rejected": [-5.5, -9.0, -3.0],
-    "chosen_length": [3, 5, 2],
-    "rejected_length": [4, 2, 6],
-    "config": {"beta": 0.3},
-}
-_SCORES = {"chosen": [2.0, -1.0, 0.5], "rejected": [0.5, 1.0, 0.25], "margin": None, "center_coefficient": 0.0}
-_GROUPS = {"config": {"group_size": 3}}
+SIZES = [(2, 3), (5, 4), (4, 7)]  # rows and their greatest length
+
+
+def _scores(draw: Draw, wrong_by: float = 0) -> Arguments:
+    rejected = draw.numbers(wrong_by - 3, wrong_by + 3)
+    return {"chosen": draw.numbers(), "rejected": rejected, "margin": None, "center_coefficient": 0.0}
+
+
+def _groups(draw: Draw, first: list[float]) -> Arguments:
+    rewards = first + draw.numbers(count=draw.rows * draw.width)
+    return {"rewards": rewards[: draw.rows * draw.width], "config": {"group_size": draw.width}}
+
+
+def _pairs(draw: Draw, wrong_by: float = 0) -> Arguments:
+    logprobs: Arguments = {name: draw.numbers(-9, -1) for name in ("rejected", "ref_chosen", "ref_rejected")}
+    lengths = list(map(sum, draw.mask))
+    logprobs |= {"chosen": draw.numbers(-9 - wrong_by, -1 - wrong_by), "chosen_length": lengths}
+    return logprobs | {"rejected_length": lengths[::-1], "config": {"beta": draw.coefficient()}}
+
+
+def _episodes(draw: Draw, padding: float) -> Arguments:
+    tables = {"rewards": draw.table(0), "values": draw.table(padding), "mask": draw.mask}
+    return tables | {"gamma": 0.9, "gae_lambda": draw.coefficient()}
+
+
+def _ratios(draw: Draw) -> Arguments:
+    tables = {name: draw.table(-1, -1.6, -0.4) for name in ("logprobs", "old_logprobs")}
+    return tables | {"advantages": draw.table(0), "config": {"clip_range": draw.coefficient()}}
+
+
+_NONSENSE = "nonsense in the padding's values"
+_BOOTSTRAPS = "You bootstrap from the padding. After a response's last token, the next value and advantage are 0."
 _LOG_OF_SIGMOID = "log(sigmoid(x)) is -inf once the sigmoid rounds to 0. F.logsigmoid(x) stays finite."
 
 EXERCISES: dict[Name, Exercise] = {
@@ -64,7 +104,7 @@ EXERCISES: dict[Name, Exercise] = {
         "sft",
         "sft_loss",
         "Give one number for each sequence, so that they sum to the batch's mean token loss. logprobs is 0 on padding.",
-        {"a part of a batch": {"logprobs": [[-1.0, -2.0], [-4.0, 0.0]], "batch_tokens": 10}},
+        {"a part of a batch": lambda draw: {"logprobs": draw.table(0, -5, -0.1), "batch_tokens": 11 * draw.rows}},
         [
             Mistake("The sign is wrong. The optimizer lowers the loss, and log-probs should rise.", "-log", "log"),
             Mistake("A mean over a row counts its padding. Take the sum.", "sum(1)", "mean(1)"),
@@ -76,20 +116,20 @@ EXERCISES: dict[Name, Exercise] = {
                 "/ (logprobs != 0).sum(1)",
             ),
         ],
-        trained="logprobs",
+        trained=("logprobs",),
     ),
     "reward-loss": Exercise(
         "reward",
         "reward_loss",
         "Give each pair's Bradley-Terry loss. You may ignore margin and center_coefficient.",
-        {"three pairs": _SCORES, "a pair that is ranked very wrongly": _SCORES | {"chosen": [2.0, -200.0, 0.5]}},
+        {"some pairs": _scores, "pairs that are ranked very wrongly": lambda draw: _scores(draw, 200)},
         [
             Mistake("The sign is wrong. The loss is minus the log-probability.", "-F.logsigmoid", "F.logsigmoid"),
             Mistake("Chosen and rejected are swapped.", "= chosen - rejected", "= rejected - chosen"),
             Mistake("The log is missing, so a very wrong pair would get no gradient.", "logsigmoid", "sigmoid"),
             Mistake(_LOG_OF_SIGMOID, "logsigmoid(logits)", "sigmoid(logits).log()"),
         ],
-        trained="chosen",
+        trained=("chosen", "rejected"),
     ),
     "group-advantages": Exercise(
         "grpo",
@@ -97,9 +137,9 @@ EXERCISES: dict[Name, Exercise] = {
         "Every config.group_size rewards in a row are a group. Take each group's mean off its rewards, and divide by "
         "deviation(rewards) + 1e-4. Tensor.nanmean and Tensor.nan_to_num help with a NaN. You may ignore other flags.",
         {
-            "two groups": _GROUPS | {"rewards": [1.0, 0.0, 3.0, 5.0, 9.0, 6.0]},
-            "rewards that are all equal": _GROUPS | {"rewards": [1.0] * 6},
-            "an episode that is left out": _GROUPS | {"rewards": [1.0, math.nan, 3.0, 5.0, 9.0, 6.0]},
+            "some groups": lambda draw: _groups(draw, []),
+            "rewards that are all equal": lambda draw: _groups(draw, [1.0] * 99),
+            "an episode that is left out": lambda draw: _groups(draw, [math.nan]),
         },
         [
             Mistake("The sign is wrong. A reward above its group's mean is an advantage.", "return (", "return -("),
@@ -135,11 +175,11 @@ EXERCISES: dict[Name, Exercise] = {
         "token_rewards",
         "kl holds each token's log pi / ref, and mask is false on the padding after a response. Padding earns 0.",
         {
-            "responses of 3, 2 and 1 tokens": {
-                "scores": [1.0, 2.0, -3.0],
-                "kl": [[0.4, -0.2, 0.6], [1.0, 0.8, 9.0], [-0.4, 9.0, 9.0]],
-                "mask": _MASK,
-                "kl_coef": 0.5,
+            "responses of unequal lengths": lambda draw: {
+                "scores": draw.numbers(),
+                "kl": draw.table(9),
+                "mask": draw.mask,
+                "kl_coef": draw.coefficient(),
             }
         },
         [
@@ -163,7 +203,7 @@ EXERCISES: dict[Name, Exercise] = {
         "dpo",
         "preference_loss",
         "Give PairLoss(loss, chosen_reward, rejected_reward) for DPO with config.beta. You may ignore other flags.",
-        {"three pairs": _PAIRS, "a pair that is ranked very wrongly": _PAIRS | {"chosen": [-4.0, -900.0, -2.5]}},
+        {"some pairs": _pairs, "pairs that are ranked very wrongly": lambda draw: _pairs(draw, 900)},
         [
             Mistake("The sign is wrong. The loss is minus the log-probability.", "PairLoss(loss", "PairLoss(-loss"),
             Mistake(
@@ -192,21 +232,13 @@ EXERCISES: dict[Name, Exercise] = {
                 "-(config.beta * logits).sigmoid().log()",
             ),
         ],
-        trained="chosen",
+        trained=("chosen", "rejected"),
     ),
     "gae": Exercise(
         "ppo",
         "gae",
         "Give each token's advantage, (B, T). Where mask is false, values holds nonsense and the advantage is 0.",
-        {
-            "responses of 3, 2 and 1 tokens": {
-                "rewards": [[0.1, -0.2, 1.0], [0.3, 2.0, 0.0], [-1.0, 0.0, 0.0]],
-                "values": [[0.5, 0.2, 0.8], [1.0, 1.5, 9.0], [0.4, 9.0, 9.0]],
-                "mask": _MASK,
-                "gamma": 0.9,
-                "gae_lambda": 0.5,
-            }
-        },
+        {"responses of unequal lengths": lambda draw: _episodes(draw, 0), _NONSENSE: lambda draw: _episodes(draw, 9)},
         [
             Mistake("The sign is wrong. An advantage is what came less what was expected.", "return ", "return -"),
             Mistake(
@@ -231,14 +263,7 @@ EXERCISES: dict[Name, Exercise] = {
         "ppo",
         "policy_loss",
         'Give {"policy_loss": each token\'s clipped loss}, with config.clip_range. Other keys are only for the log.',
-        {
-            "ratios below, inside and above the range": {
-                "logprobs": [[-1.5, -0.9, -0.5], [-1.5, -0.9, -0.5]],
-                "old_logprobs": [[-1.0, -1.0, -1.0], [-1.0, -1.0, -1.0]],
-                "advantages": [[2.0, 2.0, 2.0], [-1.0, -1.0, -1.0]],
-                "config": {"clip_range": 0.25},
-            }
-        },
+        {"ratios below, inside and above the range": _ratios},
         [
             Mistake("The sign is wrong. The loss is minus the objective.", "torch.maximum", "-torch.maximum"),
             Mistake("You take the better of the two terms. Take the worse: the larger loss.", "maximum(", "minimum("),
@@ -256,7 +281,7 @@ EXERCISES: dict[Name, Exercise] = {
                 "clipped",
             ),
         ],
-        trained="logprobs",
+        trained=("logprobs",),
     ),
 }
 
@@ -305,8 +330,8 @@ def results_of(function: Callable[..., Any], case: Arguments, exercise: Exercise
     """What is compared, by its name in a message."""
     tensors = {name: torch.tensor(value) for name, value in case.items() if isinstance(value, list)}
     config = {"config": script.Config(**case["config"])} if "config" in case else {}
-    if exercise.trained:
-        tensors[exercise.trained].requires_grad_()
+    for name in exercise.trained:
+        tensors[name].requires_grad_()
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
     given = function(**case | copies | config)
 
@@ -319,7 +344,9 @@ def results_of(function: Callable[..., Any], case: Arguments, exercise: Exercise
     loss = next(iter(results.values()), None)
     if exercise.trained and isinstance(loss, Tensor) and loss.requires_grad:
         loss.sum().backward()
-        results[f"gradient for {exercise.trained}"] = tensors[exercise.trained].grad
+        for name in exercise.trained:  # a 0 is padding, whose gradient reaches no weight
+            gradient = tensors[name].grad
+            results[f"gradient for {name}"] = None if gradient is None else gradient * (tensors[name] != 0)
     return results | {f"{name} after the call": copy for name, copy in copies.items()}  # the caller still needs them
 
 
@@ -346,7 +373,8 @@ def diagnose(results: dict[str, Any], case: Arguments, exercise: Exercise, scrip
 def faults_of(function: Callable[..., Any], exercise: Exercise) -> list[str]:
     """The lines of a report on the first case that it gets wrong. None if it is right."""
     script = load(SCRIPTS / f"{exercise.script}.py")
-    for title, case in exercise.cases.items():
+    for (title, make), size in itertools.product(exercise.cases.items(), SIZES):
+        case = make(Draw(*size))
         expected = results_of(getattr(script, exercise.function), case, exercise, script)
         results = results_of(function, case, exercise, script)
         if not (part := first_difference(results, expected)):
@@ -357,7 +385,7 @@ def faults_of(function: Callable[..., Any], exercise: Exercise) -> list[str]:
             return [*lines, "You change an argument in place, and the caller still needs it."]
         if part.startswith("gradient"):
             return [*lines, "The values are right. Did a detach(), an item() or a new tensor cut off the gradient?"]
-        return lines + diagnose(results, case, exercise, script)
+        return lines + (diagnose(results, case, exercise, script) or [_BOOTSTRAPS] * (title == _NONSENSE))
     return []
 
 

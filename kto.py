@@ -13,7 +13,7 @@ Shapes: B answers.
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -41,7 +41,7 @@ class Config:
     batch_size: Count = 16
     """Answers a step, over all processes."""
     learning_rate: NonNegative = AUTO
-    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA."""
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; times 200 / steps in a short run, 10 at most."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -65,8 +65,6 @@ class Config:
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
     def __post_init__(self) -> None:
-        if self.learning_rate is AUTO:
-            self.learning_rate = 1e-5 if self.weights.uses_lora else 1e-6
         console.check_ranges(self)
         if self.batch_size < 2:
             raise console.UserError("--batch-size must be 2 or more: each prompt also needs another's answer.")
@@ -172,12 +170,23 @@ def evaluate(
     run.log_samples(models.sample_answers(policy, workers, sequences, run.flags.num_samples, run.flags.sample_tokens))
 
 
+def with_defaults(config: Config, train: data.Dataset) -> Config:
+    """Fill in those that depend on the data."""
+    if config.learning_rate is AUTO:  # a short run must still move the weights by more than bf16 can hold
+        steps = config.max_steps or config.epochs * math.ceil(len(train) / config.batch_size)
+        rate = (1e-5 if config.weights.uses_lora else 1e-6) * min(max(200 / steps, 1), 10)
+        config = replace(config, learning_rate=rate)
+        console.say(f"--learning-rate is {rate:.3g}, its default for {steps:,} steps.")
+    return config
+
+
 def main(config: Config) -> None:
     config = runtime.with_earlier_defaults(config)
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_labelled(config.source, tokenizer)
     advise_on_weights(*data.count_labels(train), config)
+    config = with_defaults(config, train)
     run = runtime.begin("kto", config, train, evals, workers, always_full=True)  # exits after --dry-run
 
     policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))

@@ -55,6 +55,10 @@ class Config:
     """GAE's lambda: 1 trusts the sampled rewards alone, and 0 the critic alone."""
     value_model: str | None = None
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
+    value_learning_rate: NonNegative | None = None
+    """The critic's peak learning rate: 1 / H for a head, and --learning-rate for a separate one."""
+    critic_trains_policy: bool = False
+    """Let a head's gradient go on into the policy's layers."""
 
     # The loss
     ppo_epochs: Count = 2
@@ -201,15 +205,21 @@ def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.
     critic: nn.Module
     if config.value_model:
         critic = models.load_critic(config.value_model, config.weights, tokenizer, workers)
+        critic_rate = config.learning_rate
     else:
-        critic = nn.Linear(policy.core.get_output_embeddings().weight.shape[1], 1)
+        hidden_size = policy.core.get_output_embeddings().weight.shape[1]
+        critic = nn.Linear(hidden_size, 1)
+        critic_rate = 1 / hidden_size  # Adam moves each weight by about the rate, and so a value by H times that
         for weight in critic.parameters():
             nn.init.zeros_(weight)  # a random head would fill the first advantages with noise
     policy = workers.prepare(policy)
     reference = workers.prepare(reference)
     critic = workers.prepare(critic)
-    weights = [*policy.parameters(), *critic.parameters()]
+    if config.value_learning_rate is not None:
+        critic_rate = config.value_learning_rate
+    weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, eps=1e-5, weight_decay=config.weight_decay, fused=True)
+    optimizer.add_param_group({"params": critic.parameters(), "lr": critic_rate})
     return Learner(policy, reference, critic, optimizer, tokenizer, workers)
 
 
@@ -224,6 +234,8 @@ def forward(learner: Learner, batch: Batch, config: Config) -> Prediction:
     if config.value_model:
         return Prediction(learner.policy(batch, config.temperature), learner.critic(batch, per_token=True))
     logprobs, states = learner.policy(batch, config.temperature, return_states=True)  # states: (B, T, H)
+    if not config.critic_trains_policy:
+        states = states.detach()
     return Prediction(logprobs, learner.critic(states)[..., 0].cpu())
 
 

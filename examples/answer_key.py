@@ -22,11 +22,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 import tyro
 from torch import Tensor
+
+Layout = Literal["chats", "strings", "ids"]
 
 LETTERS = "abcd"
 EOS = "<eos>"
@@ -57,6 +60,8 @@ class Config:
     """One of the training scripts, or an edited copy."""
     task: Literal["letters", "length"] = "letters"
     """What earns a score: certain letters, or a longer answer."""
+    layout: Layout = "chats"
+    """How the pairs for dpo.py are written."""
     seed: int = 0
     """Decides the starting model, the labels and the run."""
     output_dir: Path = field(default_factory=lambda: Path(f"runs/answer-key-{time.strftime('%Y%m%d-%H%M%S')}"))
@@ -130,10 +135,11 @@ def two_turns(task: str, prompt: str, answers: tuple[str, ...], longest: int) ->
 class Table:
     """Every episode that a model can produce."""
 
-    def __init__(self, algorithm: str, task: str, longest: int | None = None) -> None:
+    def __init__(self, algorithm: str, task: str, longest: int | None = None, layout: Layout = "chats") -> None:
         self.algorithm, self.task = algorithm, task
         self.longest = longest or LONGEST[algorithm]
-        self.is_chat = algorithm in ("dpo", "reward")  # by default, dpo.py is the paper's DPO on chats alone
+        self.layout = layout
+        self.is_chat = algorithm == "reward" or (algorithm == "dpo" and layout == "chats")
         answers = all_answers(self.longest)
         if algorithm == "agent":
             pairs = list(itertools.product(answers, repeat=2))
@@ -149,11 +155,15 @@ class Table:
         self._padded = torch.nn.utils.rnn.pad_sequence(self.ids, batch_first=True)
         self._mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(e.is_answer) for e in episodes], batch_first=True)
 
-    def logprobs(self, model: Any, temperature: float = 1.0) -> Tensor:
-        """Each answer's log-prob: (P, A). Their probabilities sum to 1 for each prompt."""
+    def token_logprobs(self, model: Any, temperature: float = 1.0) -> Tensor:
+        """For each episode, 0 outside its answer: (P * A, T)."""
         logits = model(self._padded).logits[:, :-1].double() / temperature
         of_tokens = logits.log_softmax(-1).gather(-1, self._padded[:, 1:, None])[..., 0]
-        return (of_tokens * self._mask[:, 1:]).sum(1).view(self.scores.shape)
+        return of_tokens * self._mask[:, 1:]
+
+    def logprobs(self, model: Any, temperature: float = 1.0) -> Tensor:
+        """Each answer's log-prob: (P, A). Their probabilities sum to 1 for each prompt."""
+        return self.token_logprobs(model, temperature).sum(1).view(self.scores.shape)
 
     def best_policy(self, ref: Tensor, beta: float) -> Tensor:
         """The log-probs that maximize E[score] - beta * KL(pi || ref): (P, A)."""
@@ -211,13 +221,15 @@ def rounded(count: Tensor) -> int:
     return int(count + torch.rand(()))
 
 
-def as_chat(prompt: str, chosen: str, rejected: str) -> dict[str, Any]:
+def as_pair(table: Table, chosen: Episode, rejected: Episode) -> dict[str, Any]:
     """A blank answer would be dropped, so each gets a full stop, for which the tokenizer has no token."""
-    return {
-        "prompt": [{"role": "user", "content": prompt}],
-        "chosen": [{"role": "assistant", "content": f".{chosen}"}],
-        "rejected": [{"role": "assistant", "content": f".{rejected}"}],
-    }
+    sides = {"chosen": chosen, "rejected": rejected}
+    if table.is_chat:
+        answers = {name: [{"role": "assistant", "content": f".{each.answer}"}] for name, each in sides.items()}
+        return {"prompt": [{"role": "user", "content": chosen.prompt}]} | answers
+    if table.layout == "strings":
+        return {"prompt": chosen.prompt} | {name: f".{each.answer}" for name, each in sides.items()}
+    return {f"{name}_input_ids": list(map([EOS, *LETTERS].index, each.tokens)) for name, each in sides.items()}
 
 
 def make_rows(table: Table, target: Tensor) -> list[dict[str, Any]]:
@@ -228,7 +240,7 @@ def make_rows(table: Table, target: Tensor) -> list[dict[str, Any]]:
             for one, other in itertools.combinations(episodes, 2):
                 wins = rounded(LABELS_PER_PAIR * torch.tensor(one.score - other.score).sigmoid())  # Bradley-Terry
                 for chosen, rejected in [(one, other)] * wins + [(other, one)] * (LABELS_PER_PAIR - wins):
-                    rows.append(as_chat(prompt, chosen.answer, rejected.answer))
+                    rows.append(as_pair(table, chosen, rejected))
         elif table.algorithm == "kto":
             for episode, share in zip(episodes, shares.tolist(), strict=True):
                 labels = [index < round(share * LABELS_PER_ANSWER) for index in range(LABELS_PER_ANSWER)]
@@ -346,6 +358,53 @@ def grade(table: Table, folder: Path) -> Grade:
     return grade_policy(table, folder, flags)
 
 
+class CriticGrade(NamedTuple):
+    """For each state in which a token is drawn."""
+
+    true: Tensor
+    learned: Tensor
+    visits: Tensor  # they sum to 1
+    share: float  # of the true values' variance that it explains
+
+
+@torch.no_grad()
+def grade_critic(table: Table, folder: Path) -> CriticGrade | None:
+    """A state's true value is the mean, over the episodes through it, of the score less the KL still to be paid."""
+    flags = json.loads((folder / "run" / "run.json").read_text())["flags"]
+    saved = sorted(folder.glob("run/checkpoint-*/state.safetensors"), key=os.path.getmtime)
+    if table.algorithm != "ppo" or flags["value_model"] or not saved:
+        return None
+    head = safetensors.torch.load_file(saved[-1])
+    ref, policy = (transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("start", "run"))
+    logprobs, ref_logprobs = (table.token_logprobs(model, flags["temperature"]) for model in (policy, ref))
+    kl_to_come = (logprobs - ref_logprobs).flip(1).cumsum(1).flip(1)
+    returns = table.scores.view(-1, 1) - flags["kl_coef"] * kl_to_come
+
+    sums: dict[tuple[int, ...], Tensor] = {}  # each state's chance, and that times its value
+    for ids, chance, own in zip(table.ids, logprobs.sum(1).exp(), returns, strict=True):
+        for place in range(len(ids) - 1):
+            state = tuple(ids[: place + 1].tolist())
+            sums[state] = sums.get(state, 0) + torch.stack([chance, chance * own[place]])
+    chances, weighted = torch.stack(list(sums.values())).unbind(1)
+    states = torch.stack([policy.base_model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in sums])
+    learned = states @ head["critic.weight"][0] + head["critic.bias"]
+
+    true = weighted / chances
+    visits = chances / chances.sum()
+    share = 1 - visits @ (learned - true).square() / (visits @ (true - visits @ true).square())
+    return CriticGrade(true, learned, visits, share.item())
+
+
+def draw_critic(critic: CriticGrade, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5, 4.5), layout="constrained")
+    axes = figure.add_subplot(title=title, xlabel="a state's true value", ylabel="the critic's")
+    axes.scatter(critic.true, critic.learned, 3 + 3000 * critic.visits, alpha=0.5)
+    axes.axline((1, 1), slope=1, color="0.7")
+    figure.savefig(path, dpi=80)
+
+
 def draw(table: Table, result: Grade, title: str, path: Path) -> None:
     """For each prompt, the answers that stand out most in any of the three."""
     from matplotlib.figure import Figure
@@ -368,7 +427,7 @@ def draw(table: Table, result: Grade, title: str, path: Path) -> None:
 def algorithm_of(script: Path) -> str | None:
     """The name that a script, and so any copy of it, gives its run."""
     source = script.read_text("utf-8", "replace") if script.is_file() else ""
-    found = re.search(rf"""TrainingRun\(\s*["']({"|".join(FLAGS)})["']""", source)
+    found = re.search(rf"""(?:begin|TrainingRun)\(\s*["']({"|".join(FLAGS)})["']""", source)
     return found[1] if found else None
 
 
@@ -383,13 +442,17 @@ def main(config: Config, script_flags: list[str]) -> int:
         return 2
 
     transformers.logging.disable_progress_bar()
-    table = Table(algorithm, config.task)
+    table = Table(algorithm, config.task, layout=config.layout)
     command = [sys.executable, str(config.script), *prepare(table, folder, config.seed), *script_flags]
     checkout = str(Path(__file__).resolve().parent.parent)  # a copy in another folder imports from there
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout]))
     if status := subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}).returncode:
         return status
 
+    if critic := grade_critic(table, folder):
+        summary = f"the critic explains {critic.share:.1%} of the true values' variance"
+        draw_critic(critic, summary, folder / "critic.png")
+        print(f"{summary}: {folder / 'critic.png'}")
     result = grade(table, folder)
     summary = f"{config.script.name} took {result.share:.1%} of the possible gain"
     draw(table, result, summary, folder / "answer_key.png")

@@ -19,7 +19,10 @@ SECONDS_PER_ANSWER = 5  # an answer that takes longer to check, such as 9^9^9^9,
 
 _NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 # GSM8K's last line. With words after the number and more lines below, it is a Markdown heading.
-_MARKED_NUMBER = re.compile(rf"####\s*({_NUMBER})(?:\.?\s*$| .*\Z)", re.MULTILINE)
+_GSM8K = rf"####\s*(?=(?:{_NUMBER})(?:\.?\s*$|.*\Z))(.+)"
+_DAPO = r"^\W*(?:final )?answer\W*?:[\s*]*(.+)\Z"
+_MARKED = re.compile(f"{_GSM8K}|{_DAPO}", re.MULTILINE | re.IGNORECASE)
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _THINK = r"(?:seed:)?think(?:ing)?"
 _THINKING_STARTS = re.compile(rf"[<\[]{_THINK}[>\]]", re.IGNORECASE)
 _THINKING_ENDS = re.compile(rf"[<\[]/{_THINK}[>\]]", re.IGNORECASE)
@@ -37,7 +40,7 @@ def maths(
             scores.append(None)
         else:
             reply = _after_thinking(_text(completion), prompt)
-            is_right = _CHECKER.ask(_as_solution(right), _with_marked_number_boxed(reply), SECONDS_PER_ANSWER)
+            is_right = _CHECKER.ask(_as_solution(right), _with_marked_answer_boxed(reply), SECONDS_PER_ANSWER)
             scores.append(float(bool(is_right)))
     return scores
 
@@ -61,17 +64,25 @@ def _after_thinking(text: str, prompt: str) -> str:
     return reply
 
 
-def _with_marked_number_boxed(text: str) -> str:
-    """math-verify looks for \\boxed{} first, and does not know GSM8K's `#### 42`."""
-    numbers = _MARKED_NUMBER.findall(text.strip())
-    if numbers and "\\boxed" not in text:
-        return "\\boxed{" + re.sub("[$,]", "", numbers[-1]) + "}"
-    return text
+def _with_marked_answer_boxed(text: str) -> str:
+    """math-verify looks for \\boxed{} first, and knows neither GSM8K's `#### 42` nor DAPO's `Answer: 42`."""
+    marks = list(_MARKED.finditer(text.strip()))
+    if not marks or "\\boxed" in text[marks[-1].start() :]:
+        return text
+    answer = (marks[-1][1] or marks[-1][2]).strip(" *.")
+    answer = re.sub(r"(?<=\d)[ ,](?=\d{3}(?![\d/]))", "", answer)  # between thousands
+    if not (number := re.fullmatch(rf"({_NUMBER})(?:\$? +([A-Za-z]{{2}}.*))?", answer)):
+        return "\\boxed{" + answer.strip("$") + "}"
+    words = (number[2] or "").lower().split()
+    if "or" in words or words[:1] in (["and"], ["to"]):  # it names several
+        return ""
+    scale = _SCALES.get(words[0], 1) if words else 1
+    return f"\\boxed{{{Decimal(number[1].replace('$', '')) * scale:f}}}"
 
 
 def _as_solution(answer: Any) -> str:
     """A bare answer goes into a box, so that all of it is read and not only its last number."""
-    text = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else _with_marked_number_boxed(str(answer))
+    text = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else _with_marked_answer_boxed(str(answer))
     is_sentence = "\\" not in text and re.search(r"\d", text) and re.search(r"[A-Za-z]{3,} | [A-Za-z]{3,}", text)
     return text if is_sentence or "\\boxed" in text else f"\\boxed{{{text}}}"
 
@@ -83,7 +94,11 @@ def _are_equal(solution: str, reply: str, seconds: float) -> bool:
     places = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
     with checker.limited(seconds):
         right, given = (parse(text, places, parsing_timeout=None) for text in (solution, reply))
-        return verify(right, given, timeout_seconds=None)
+        if right and given and all(re.fullmatch("[A-Za-z]{2,}", str(each[-1])) for each in (right, given)):
+            return right[-1].lower() == given[-1].lower()  # as a product, ACB would equal ABC
+        # math-verify rounds to six decimals, which would make all small numbers equal.
+        is_small = bool(right) and getattr(right[0], "is_number", False) and 0 < abs(complex(right[0])) < 1e-3
+        return verify(right, given, float_rounding=30 if is_small else 6, timeout_seconds=None)
 
 
 _CHECKER = checker.Checker(__file__)

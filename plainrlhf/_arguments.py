@@ -19,7 +19,15 @@ Words = dict[str, list[str]]  # what follows each flag
 PATHS = {"model", "ref_model", "reward_model", "value_model", "teacher", "chat_template"}
 PATHS |= {"dataset", "eval_dataset", "row_fn", "reward_fn", "env"}
 _ADD_UP = {"--dataset", "--eval-dataset", "--config"}
-_NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "track", "template_date"}  # by a new run
+_NOT_INHERITED = {
+    "output_dir",
+    "resume",
+    "push_to_hub",
+    "hub_public",
+    "hub_replace",
+    "track",
+    "template_date",
+}  # by a new run
 
 
 def flag_name(field: str) -> str:
@@ -133,6 +141,8 @@ def _from_file(name: str, defaults: Values, resuming: bool = False) -> Words:
 
 def _flags_of_run(record: Values, defaults: Values, resuming: bool) -> Values:
     stored = migrated(record)["flags"]
+    added = stored.keys() - record["flags"].keys()  # which a copy of an older script does not have
+    stored = {key: value for key, value in stored.items() if key in defaults or key not in added}
     if resuming:
         return {key: value for key, value in stored.items() if key in defaults}
     return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}

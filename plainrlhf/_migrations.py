@@ -19,7 +19,8 @@ def _from_516d416(record: Json) -> Json:
 
 def _from_d846b40(record: Json) -> Json:
     record["flags"].pop("data_rules", None)
-    return record
+    of_ppo = {"value_learning_rate": record["flags"].get("learning_rate"), "critic_trains_policy": True}
+    return _with_flags(record, ppo=of_ppo)
 
 
 def _with_flags(record: Json, **by_algorithm: Json) -> Json:

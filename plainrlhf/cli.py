@@ -11,6 +11,7 @@ NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "comp
 _USAGE = f"""usage: plainrlhf {{{",".join(NAMES)}}} [--help] [FLAGS]
        plainrlhf copy SCRIPT FILE.py     write a copy of a script to edit, and common.py beside it
        plainrlhf copy examples           write the example rewards, environments, configs and data to examples/
+       plainrlhf merge ADAPTER OUTPUT    write the merged model. It takes --trust-remote-code
        plainrlhf exercise --help         start or check an exercise of the course
        plainrlhf FILE.py [FLAGS]         run such a copy, as python does"""
 
@@ -65,6 +66,15 @@ def _run(script: Path) -> None:
     runpy.run_path(str(script.resolve()), run_name="__main__")
 
 
+def _merge(adapter: str, output: str, trust_remote_code: bool) -> None:
+    from plainrlhf import console, runtime  # they take seconds to import
+
+    try:
+        runtime.merge(adapter, Path(output), trust_remote_code)
+    except console.UserError as error:
+        _refuse(console.escape(f"error: {error}"))
+
+
 def main() -> None:
     match sys.argv[1:]:
         case ["-h" | "--help"]:
@@ -76,11 +86,9 @@ def main() -> None:
         case ["copy", name, target] if name.removesuffix(".py") in NAMES and target.endswith(".py"):
             copy_script(name.removesuffix(".py"), Path(target))
             print(f"wrote {target}. Edit it, and run it with: python {target}")
+        case ["merge", adapter, output, *flags] if flags in ([], ["--trust-remote-code"]):
+            _merge(adapter, output, bool(flags))
         case [file, *_] if file.endswith(".py"):
             _run(Path(file))
         case _:
             _refuse(_USAGE)
-
-
-if __name__ == "__main__":
-    main()

@@ -42,7 +42,7 @@ class _Auto(float):
         return "auto"  # for --help
 
 
-AUTO: float = _Auto("nan")  # a default that depends on other flags: the config's __post_init__ fills it in
+AUTO: float = _Auto("nan")  # a default that depends on other flags or on the data, and that the script fills in
 
 
 def check_ranges(config: object) -> None:
@@ -53,7 +53,7 @@ def check_ranges(config: object) -> None:
             check_ranges(value)
         for member in (hint, *typing.get_args(hint)):  # `Count | None` has its range one level down
             for rule in getattr(member, "__metadata__", ()):
-                if isinstance(rule, _Range) and value is not None:
+                if isinstance(rule, _Range) and value is not None and value is not AUTO:
                     _check_range(name, value, rule)
 
 

@@ -158,8 +158,6 @@ def arguments(script, **flags):
     if script == "agent":
         defaults |= {"max_new_tokens": 4, "batch_size": 8, "group_size": 4, "max_turns": 3}
         defaults["env"] = f"{ENVIRONMENTS}:Vowels"
-    if script.split("_")[0] == "dpo":
-        defaults["nll_weight"] = 0  # the paper's loss, though PAIRS are plain text
     if script == "distill":
         defaults |= {"max_new_tokens": 6, "teacher": None if "teacher" in flags else tiny("qwen3")}
     flags = defaults | flags

@@ -4,6 +4,7 @@ What a template would lose is put in by other means, or refused by name. A messa
 inside any control token that it spells, and the tokenizer takes it out again without forming that token.
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Message
 
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS, *values.WEIGHT_KEYS}
+_DROPS_REASONING = "the chat template drops the reasoning of earlier turns"
 _ANCHOR = re.compile(rf"{MARK}(\d+)x")
 
 
@@ -79,6 +81,21 @@ class Chats:
     def for_reward(self, prompt: Chat, completion: str, options: Columns) -> str:
         chat = _joined(prompt, [{"role": "assistant", "content": completion}], prompt[-1]["role"] == "assistant")
         return self._template.render(*self.prepare(chat, options, set()))
+
+    def by_turn(self, row: Row) -> list[Row]:
+        """The row or, if the template writes a past turn otherwise than the model does, a row for each trained turn."""
+        chat = row.prompt + row.answers[0]
+        turns = [] if row.is_started else _trained_turns(chat, max(len(row.prompt), 1), row.notes)
+        if len(turns) < 2:
+            return [row]
+        rows = [dataclasses.replace(row, prompt=chat[:turn], answers=[[chat[turn]]]) for turn in turns]
+        whole = dataclasses.replace(row, notes=set())
+        text = self.with_answer(whole, row.answers[0], for_scorer=False).text
+        first, _ = self.strip_stops(self.with_answer(rows[0], rows[0].answers[0], for_scorer=False).text)
+        if text.startswith(first) and _DROPS_REASONING not in whole.notes:
+            return [row]
+        row.notes.add("the chat template rewrites earlier turns, so each turn is a sequence of its own")
+        return rows
 
     def with_answer(self, row: Row, answer: Chat, for_scorer: bool) -> Rendered:
         """A scorer reads the template's whole rendering. A policy's text ends with the last trained stop token."""
@@ -300,7 +317,7 @@ def _check_message(message: Message, text: str, is_last_answer: bool, notes: set
         if not _shows(text, reasoning):
             if is_last_answer:
                 raise _loss("the answer's reasoning")
-            notes.add("the chat template drops the reasoning of earlier turns")
+            notes.add(_DROPS_REASONING)
     if not _shows(text, words):
         if not calls:
             raise _loss(f"a message of the role {message['role']}")

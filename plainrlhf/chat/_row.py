@@ -17,6 +17,7 @@ class Row:
     prompt: Any = None
     answers: list[Any] = field(default_factory=list)
     ids: list[list[int]] = field(default_factory=list)
+    is_cut_off: list[bool] = field(default_factory=list)  # for each answer, if the row says so
     margin: float = 0.0
     is_liked: bool | None = None  # of a single answer with a label
     template_kwargs: Columns = field(default_factory=dict)
@@ -27,7 +28,6 @@ class Row:
     notes: set[str] = field(default_factory=set)
 
     is_started: bool = False  # the prompt ends inside an assistant's turn
-    is_dialogue: bool = False  # a chat, or one written out as a string
     answers_nothing: bool = False
     question: object = None  # what rows with the same prompt have in common. A held-out share is split by it
     opening: str = ""  # in a pair of whole texts, the words that both begin with

@@ -26,6 +26,7 @@ from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Tokens
 
 _MAX_PREFIX_CHARS = 200_000  # of a row's prefixes in all; above it, offsets place the boundaries
+_ROLES = "(?i)system|developer|user|assistant|tool|observation|ipython"
 _Located = tuple[list[int], list[Span]]  # a text's ids, and its answers in tokens
 
 
@@ -53,8 +54,11 @@ class Tokenizer:
         self._closing = wrapped[start + len(bare) :]
 
         self._model_stops = [stop for stop in (hf.eos_token_id, *stops) if stop is not None and stop < len(hf)]
+        self._generation_stops = stops  # people edit the tokenizer's EOS token, which so says nothing of the weights
         self._added_stops: list[int] = []
-        self._new_rows: list[int] = []
+        self.added_ids_in_data: set[int] = set()
+        self.resumed_rows: list[int] | None = None  # of the embeddings, which a resumed run's adapter trains
+        self.reads_pairs = False  # a reward model that takes the prompt and the answer as two texts
         self.scores_after_eos: bool | None = None  # of another trainer's reward model, on plain text
         self._has_new_template = False
         self._day = datetime.date.today()
@@ -88,14 +92,21 @@ class Tokenizer:
         return twin
 
     @property
+    def stops_by_itself(self) -> bool:
+        """Does the model's own generation config end an answer where its training data does?"""
+        ends = self._added_stops + (self._turn_ends if self.format == "chat" else [])
+        return set(ends) <= set(self._generation_stops)
+
+    @property
     def unseen_ids(self) -> list[int]:
-        """Chat tokens whose embeddings the model may never have trained."""
-        is_base_model = self.format == "chat" and not set(self._turn_ends) <= set(self._model_stops)
+        """Tokens that are new to the model, as far as is known without its weights."""
+        is_base_model = self.format == "chat" and not set(self._turn_ends) <= set(self._generation_stops)
         if not self._has_new_template and not is_base_model:
-            return self._new_rows
-        source = self.template.source + self.template.sample
-        in_chats = {index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in source}
-        return sorted(in_chats.union(self._new_rows))
+            return self._added_stops
+        return sorted({*self.added_ids_in(self.template.source + self.template.sample), *self._added_stops})
+
+    def added_ids_in(self, text: str) -> list[int]:
+        return [index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in text]
 
     def fingerprint(self) -> str:
         vocabulary = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
@@ -133,7 +144,6 @@ class Tokenizer:
     def add_stops(self, stop_ids: list[int], flags: object = None) -> None:
         """Let these end an answer too, in sampling and in the saved model. `flags` has no effect."""
         self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
-        self._new_rows = self._added_stops
         self._study_template()
 
     def use_distinct_pad(self) -> None:
@@ -164,11 +174,15 @@ class Tokenizer:
 
         special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
         self._hidden_ids = {added[token] for token in special if not is_tag(token)} | {*self._model_stops}
-        controls = {token for token in added if token in special or token in template.sample} - {self.hf.unk_token}
+        stops = self.hf.convert_ids_to_tokens(self.stop_ids)
+        # A template may put a role's token together from pieces, as in '<|' + role + '|>'.
+        in_template = {token for token in special if token in template.source or re.search(_ROLES, token)}
+        named = {token for token in self.hf.special_tokens_map.values() if isinstance(token, str)}
+        controls = {token for token in added if token in template.sample} | in_template | {*named, *stops} & special
+        controls -= {self.hf.unk_token}
         # An ordinary word that serves as the pad is none, and tags stay as they are.
         controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
         self._control_ids = {added[token] for token in controls}
-        stops = self.hf.convert_ids_to_tokens(self.stop_ids)
         self.chats = Chats(template, stops, sorted(controls), self.hf.eos_token or "")
         vars(self).pop("_mender", None)
 
@@ -187,6 +201,9 @@ class Tokenizer:
             sequences = self._given_ids(row.ids)
         else:
             sequences = self._encode_sides([self._render(row, answer, for_scorer) for answer in row.answers], row)
+        for side, is_cut_off in enumerate(row.is_cut_off[: len(sequences)]):
+            if is_cut_off and not for_scorer:  # its stop token would teach the model to stop in mid-answer
+                sequences[side] = self.cut(sequences[side], sequences[side].size - 1, for_scorer)
         if for_scorer and isinstance(row.prompt, str):
             return [Tokens(each.ids + self._closing, each.scored + [True] * len(self._closing)) for each in sequences]
         if for_scorer or not any(each.scored[0] for each in sequences):
@@ -199,6 +216,11 @@ class Tokenizer:
 
     def encode_for_reward(self, prompt: str | Chat, completion: str, options: Columns) -> list[int]:
         """A prompt and a completion, written as this reward model's training data was. A long one loses its start."""
+        if self.reads_pairs:
+            asked = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+            return self.hf(
+                [asked], [completion], truncation=True, max_length=self.max_length, split_special_tokens=True
+            )["input_ids"][0]
         can_guess_chat = self.format is None and isinstance(prompt, list) and self.hf.chat_template
         if self.format == "chat" or can_guess_chat:
             chat = prompt if isinstance(prompt, list) else [USER | {"content": prompt}]

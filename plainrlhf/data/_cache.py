@@ -20,7 +20,7 @@ from plainrlhf.data._reader import Entry, digest, question_hash
 
 _SCHEMA = pa.schema(
     dict.fromkeys(["ids", "edges"], pa.list_(pa.list_(pa.int32())))
-    | dict.fromkeys(["row", "hash", "question"], pa.int64())
+    | dict.fromkeys(["row", "hash", "question", "source"], pa.int64())
     | dict.fromkeys(["more", "others"], pa.string())
 )
 

@@ -38,7 +38,7 @@ class Dataset:
         self.max_length = reader.max_length
         self.max_new_tokens = reader.max_length - reader.room
         self._reader = reader
-        self._source = Source(name, reader.flags, training, reader.new_layout().is_column)
+        self._source = Source(name, reader.flags, training, reader.new_layout().is_column, reader.is_for_training)
         self.split = self._source.split
         self._reports: list[FileReport] = []
         self._files_said = 0
@@ -55,6 +55,7 @@ class Dataset:
 
     def _use_cache(self) -> None:
         key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self.tokenizer.scores_after_eos]
+        key.append(self._source.other_use)
         self._cached = _cache.cached(key, self._entries)
         self._rows = np.arange(len(self._cached.table))
         self._reports = self._cached.reports
@@ -70,13 +71,15 @@ class Dataset:
             layout = self._reader.new_layout()
             report = FileReport(reading=part.notes, openings=None if self.streaming else set())
             reports.append(report)
-            for where, number, raw, left_out in part.rows:
+            for where, number, raw, left_out, source in part.rows:
                 if left_out:
                     report.drop(left_out, number)
                     continue
                 with naming(where):
                     entries = self._reader.entries(layout, raw, number, report)
-                yield from entries
+                for entry in entries:
+                    entry["source"] = source
+                    yield entry
             if self.streaming:
                 self._say(is_whole=True)
         if not any(report.kept for report in reports):
@@ -133,6 +136,12 @@ class Dataset:
         return any(report.is_chat for part in self.parts for report in part._reports)
 
     @property
+    def added_ids(self) -> set[int]:
+        """The added tokens in its rows, or in a stream's first ones."""
+        list(self.sample(1))
+        return {token for part in self.parts for report in part._reports for token in report.added_ids}
+
+    @property
     def is_for_scorer(self) -> bool:
         return self.parts[0]._reader.for_scorer
 
@@ -142,17 +151,21 @@ class Dataset:
         return {name for part in self.parts for report in part._reports for name in report.columns}
 
     @property
-    def has_dialogues(self) -> bool:
-        """As chats, or written out as strings."""
-        return any(report.has_dialogues for part in self.parts for report in part._reports)
-
-    @property
     def questions(self) -> np.ndarray:
         """A hash of each example's prompt, below 2**60."""
         own = self._cached.table["question"].to_numpy()[self._rows]
         if not self._cached.same_prompt:
             return own
         return np.array([self._cached.same_prompt.get(question, question) for question in own.tolist()], np.int64)
+
+    @property
+    def sources(self) -> np.ndarray:
+        """A hash of the row that each example came from."""
+        return np.concatenate([part._cached.table["source"].to_numpy()[part._rows] for part in self.parts])
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for part in self.parts for path in part._source.files]
 
     def only(self, wanted: np.ndarray) -> Dataset:
         part = copy.copy(self)
@@ -168,6 +181,12 @@ class Dataset:
     def longest(self) -> int:
         """Of the sequences read so far, in tokens, with the room that is left for a response."""
         return min(max(int(part._lengths().max()) for part in self.parts) + self.max_new_tokens, self.max_length)
+
+    def largest(self, is_packed: bool) -> int:
+        """The most tokens that one example takes in a pass. A pair's sides go through together."""
+        if of_a_pair := max(report.largest_pair for part in self.parts for report in part._reports):
+            return of_a_pair if is_packed else 2 * self.longest
+        return self.longest
 
     def mean_tokens(self, rows: int, responses: int, is_packed: bool) -> float:
         """What one of a batch's `rows` costs in a pass, if a prompt gets so many responses of the greatest length."""
@@ -193,12 +212,11 @@ class Dataset:
 
     def preview(self, folder: Path) -> None:
         """Show what the model will see, and write the first 1,000 examples to preview.jsonl."""
-        inputs = [path for part in self.parts for path in part._source.files]
         if self.opening:
             openings = map(self.opening, itertools.islice(self, _OPENINGS_SHOWN))
-            path = _preview.write(openings, self.tokenizer, folder, inputs)
+            path = _preview.write(openings, self.tokenizer, folder, self.files)
         else:
-            path = _preview.write(self, self.tokenizer, folder, inputs)
+            path = _preview.write(self, self.tokenizer, folder, self.files)
             for part in self.parts:
                 part._say_lengths()
         console.say(f"wrote {path}")

@@ -63,7 +63,6 @@ class Fields:
         answers = texts[self._has_prompt :]
         is_chat = any(isinstance(text, list) for text in texts)
         if isinstance(texts[0], str) and not is_chat and is_templated(texts[0]):
-            row.is_dialogue = True
             row.notes.add(
                 "already templated, and taken as it is" + ("" if self._has_prompt else ", the user's turns too")
             )
@@ -86,7 +85,6 @@ class Fields:
         else:
             row.prompt, row.answers = _prompt_boundary.strings(list(map(str, answers)), self._kind, row.notes)
             row.opening = _prompt_boundary.shared_opening(row.prompt, row.answers)
-        row.is_dialogue |= is_chat or _prompt_boundary.is_transcript(row.prompt)
         row.question = [row.opening] if row.opening else _prompt_boundary.question(row, self._has_prompt)
         self._check_not_empty(row.answers if is_chat else answers)
         row.answers = row.answers[: ANSWERS_NEEDED[self._kind]]

@@ -19,21 +19,21 @@ class _Tally(TypedDict):
 class FileReport:
     layout: str = ""
     is_chat: bool = False
-    has_dialogues: bool = False
     kept: int = 0
     examples: int = 0
     truncated: int = 0
+    largest_pair: int = 0  # in tokens, with its prompt once
     dropped: dict[str, _Tally] = field(default_factory=dict)  # by the reason
     notes: dict[str, _Tally] = field(default_factory=dict)
     reading: list[str] = field(default_factory=list)  # notes on the whole file
     unused: dict[str, None] = field(default_factory=dict)  # in order
     columns: dict[str, None] = field(default_factory=dict)
+    added_ids: list[int] = field(default_factory=list)  # the added tokens that occur
     lengths: dict[str, int] = field(default_factory=Counter)  # how many rows have each
     openings: set[str] | None = None  # if they are wanted. Dropped rows' too, so that the tokenizer changes no split
 
     def see(self, row: Row) -> None:
         self.is_chat |= row.is_chat
-        self.has_dialogues |= row.is_dialogue
         self.unused |= dict.fromkeys(row.unused)
         self.columns |= dict.fromkeys(row.columns)
         if row.opening and self.openings is not None:

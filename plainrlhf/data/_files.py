@@ -23,6 +23,9 @@ Rows = Iterator[tuple[int, object]]  # each with its number
 
 MAX_ROW_CHARS = 4_000_000
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+_BARE_CHAT = (
+    r'\s*\[ *\{(?=[^{}]*"(content|value)")[^{}]*"(role|from)": *"(system|user|human)"'  # a line that lists messages
+)
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -96,6 +99,8 @@ def _text_rows(path: Path, file: IO[str], is_column: Callable[[str], bool], note
     if "\0" in start[:4] or start.startswith("PK\x03\x04"):
         raise UserError(f"{path}: not text. Save it as JSONL, CSV or Parquet.")
     if suffix(path) not in (".csv", ".tsv"):
+        if re.match(_BARE_CHAT, start):
+            return _json_lines(path, file)
         if re.match(r"\s*(\[|\{\s*\n)", start):
             return _json_values(path, file)
         if "json" in suffix(path) or start.lstrip().startswith("{"):

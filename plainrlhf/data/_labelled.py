@@ -37,7 +37,7 @@ class _LabelledLayout(Layout):
             pair.notes.add("of a ranked list, only the best and the worst are used")
         return [
             dataclasses.replace(pair, answers=[best], is_liked=True),
-            dataclasses.replace(pair, answers=[worst], is_liked=False),
+            dataclasses.replace(pair, answers=[worst], is_cut_off=pair.is_cut_off[1:], is_liked=False),
         ]
 
     def _choose_kind(self, raw: Columns) -> None:

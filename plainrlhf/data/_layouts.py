@@ -92,12 +92,18 @@ class Layout:
         if self._kind != "pairs":
             pairs = pairs[:1]
         elif len(pairs) > 1:  # one blank answer must not cost the row its other pairs
-            pairs = [pair for pair in pairs if not any(map(is_empty, pair))] or pairs
+            pairs = [pair for pair in pairs if not any(is_empty(side.answer) for side in pair)] or pairs
         replaced = _preferences.columns(self._verdicts)
         rest = {column: value for column, value in raw.items() if column not in replaced}
         found = {field: column for field, column in found.items() if column not in replaced}
         found |= {"chosen": f"the better of {replaced[0]}", "rejected": "the answers that lost"}
-        return [self._row(rest | {found["chosen"]: better, found["rejected"]: worse}, found) for better, worse in pairs]
+        rows = []
+        for better, worse in pairs:
+            sides = {found["chosen"]: better.answer, found["rejected"]: worse.answer}
+            if "ended" in raw:
+                sides |= {"chosen_ended": better.ended, "rejected_ended": worse.ended}
+            rows.append(self._row(rest | sides, found))
+        return rows
 
     def rating(self, raw: Columns) -> tuple[str, Columns, object]:
         """Of a row that rates one answer: what the prompt's rows have in common, its columns, and the score."""
@@ -209,6 +215,8 @@ class Layout:
         row = fields.finished()
         # A reward function may ask for a column by the name that --columns gave it.
         row.columns |= {name: raw[found[name]] for name in self._mapped if name in found and name != layout[0]}
+        row.is_cut_off = [values.yes_or_no(raw.get(f"{side}_ended")) is False for side in _WHOLE_TEXTS]
+        row.unused = [name for name in row.unused if name not in ("ended", "chosen_ended", "rejected_ended")]
         if "chosen" in self._mapped and _preferences.has_verdict(list(row.others)):
             row.notes.add("a column seems to say which answer won, but --columns chosen= overrules it")
         return row

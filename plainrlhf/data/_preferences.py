@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from plainrlhf.chat import values
 from plainrlhf.chat.values import normal, refusal
@@ -17,6 +18,7 @@ from plainrlhf.data._raw_rows import Part, RawRow, naming
 from plainrlhf.records import Columns
 
 FIELDS = ("first", "second", "winner", "answers", "scores", "ranks", "score")
+_MOST_ANSWERS = 256
 _SIDES = (("0", "1"), ("1", "2"), ("a", "b"))
 _ANSWER = r"(response|answer|completion|output|conversation|summary|candidate|human_ref|reply|generation|option|text)_?"
 _SCORE = r"(winner_model|winner|score|rating|reward)_?"
@@ -197,14 +199,28 @@ def columns(verdicts: Verdicts) -> list[str]:
     return verdicts.answers + verdicts.judges
 
 
-def pairs(verdicts: Verdicts, raw: Columns) -> list[tuple[object, object]]:
+class Side(NamedTuple):
+    answer: object
+    ended: object  # by the row's list of that name, as compare.py writes it
+
+
+def pairs(verdicts: Verdicts, raw: Columns) -> list[tuple[Side, Side]]:
     """Every better answer with every worse one, the best and the worst first. A tie gives none."""
     if absent := [column for column in columns(verdicts) if column not in raw]:
         raise refusal(absent[0], "is missing, though the first row has it.")
     answers, merits = verdicts.judged(raw)
+    if len(merits) > _MOST_ANSWERS:
+        raise UserError(
+            f"this prompt has {len(merits):,} ranked answers, and every two make a pair. The limit is {_MOST_ANSWERS}: "
+            "keep fewer, with --row-fn."
+        )
     order = sorted(range(len(merits)), key=lambda index: -merits[index])
     ranked = sorted(itertools.combinations(order, 2), key=lambda two: (-merits[two[0]], merits[two[1]]))
-    return [(answers[better], answers[worse]) for better, worse in ranked if merits[better] > merits[worse]]
+    ended = values.from_text(raw.get("ended"))
+    sides = list(
+        map(Side, answers, ended if isinstance(ended, list) and len(ended) == len(answers) else [True] * len(answers))
+    )
+    return [(sides[better], sides[worse]) for better, worse in ranked if merits[better] > merits[worse]]
 
 
 def ratings_by_prompt(parts: Iterable[Part], rating: Callable[[Columns], tuple[str, Columns, object]]) -> list[Part]:

@@ -20,11 +20,6 @@ def is_blank(text: str | Chat) -> bool:
     return not any(message["content"].strip() or message.get("tool_calls") for message in text[-1:])
 
 
-def is_transcript(prompt: str | None) -> bool:
-    """As HH-RLHF writes a chat."""
-    return (prompt or "").rstrip().endswith(_HH_TURN)
-
-
 def strings(texts: list[str], kind: Kind, notes: set[str]) -> tuple[str | None, list[str]]:
     """Take an implicit prompt off the front of whole texts."""
     if len(texts) == 1 and kind == "prompts":

@@ -16,6 +16,7 @@ class RawRow(NamedTuple):
     number: int
     columns: Columns
     left_out: str = ""  # why, if it is
+    source: int = 0  # a hash of the row as its file has it, before any --row-fn
 
 
 class Part(NamedTuple):

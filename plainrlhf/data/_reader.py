@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Entry(TypedDict):
     edges: list[list[int]]  # where each side's answers start and end, in turn
     hash: int  # of the ids
     question: int  # a hash of the prompt
+    source: NotRequired[int]  # a hash of the row that it came from
     more: str  # what else the example holds, as JSON
     others: str  # the row's other columns, as JSON
 
@@ -48,7 +49,7 @@ def named_columns(row: Columns) -> Columns:
 class Reader:
     """`reserve` tokens of --max-length are left for a response, and a row has the rest as its `room`."""
 
-    examples_are = "pairs"  # where a row gives several
+    examples_are = "examples"  # where a row gives several
 
     def __init__(
         self, flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
@@ -56,7 +57,11 @@ class Reader:
         self.flags = flags
         self.tokenizer = tokenizer.on_day(flags.template_date)
         self.kind = kind
+        if kind == "pairs":
+            self.examples_are = "pairs"
         self.for_scorer = for_scorer
+        self.is_for_training = True  # or its rows are only judged
+        self._added_ids = set(tokenizer.hf.get_added_vocab().values())
         self._options = flags.template_options()
         self.max_length = flags.length_limit(tokenizer.max_length)
         self.room = self.max_length - reserve
@@ -94,12 +99,19 @@ class Reader:
                 row.unused.append("margin")
             report.see(row)
             try:
-                entries.append(self._entry(row, number, self._encode(row, report)))
+                for sequence in self._sequences(row):
+                    entries.append(self._entry(sequence, number, self._encode(sequence, report)))
             except Unusable as reason:
                 report.drop(reason, number)
         report.layout = layout.description
         report.keep(len(entries), {note for row in rows for note in row.notes}, number)
         return entries
+
+    def _sequences(self, row: Row) -> list[Row]:
+        """A chat to imitate may take several. Its label, or a pair's verdict, is on the whole of it."""
+        if self.kind == "texts" and row.is_chat and row.is_liked is None:
+            return self.tokenizer.chats.by_turn(row)
+        return [row]
 
     def _encode(self, row: Row, report: FileReport) -> list[Tokens]:
         if row.answers_nothing:
@@ -117,6 +129,10 @@ class Reader:
             report.truncated += 1
         elif not self._has_tokens(sides):
             raise Unusable("no tokens")
+        for side in sides:
+            report.added_ids += self._added_ids.intersection(side.ids).difference(report.added_ids)
+        if len(sides) == 2:
+            report.largest_pair = max(report.largest_pair, Pair(sides[0], sides[1]).size)
         return sides
 
     def _truncated(self, row: Row, sides: list[Tokens]) -> list[Tokens]:

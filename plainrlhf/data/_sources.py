@@ -13,6 +13,7 @@ from plainrlhf.console import UserError
 from plainrlhf.data import _columns, _export_quirks, _files
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._raw_rows import Part, RawRow
+from plainrlhf.data._reader import short_hash
 from plainrlhf.data._row_fn import RowFunction
 
 if TYPE_CHECKING:  # it takes seconds to import
@@ -31,7 +32,9 @@ def is_hub_id(name: str) -> bool:
 class Source:
     """A data set's split for training, or that for evaluation. It can be read as often as asked."""
 
-    def __init__(self, name: str, flags: Flags, training: bool, is_column: Callable[[str], bool]) -> None:
+    def __init__(
+        self, name: str, flags: Flags, training: bool, is_column: Callable[[str], bool], trains: bool = False
+    ) -> None:
         self._name = name
         self._is_column = is_column
         self._flags = flags
@@ -41,6 +44,10 @@ class Source:
         asked = flags.split if training else flags.eval_split
         default = "train" if training else "test"
         self.split = asked or default
+        # Rows are left out whose own `split` says this, where training and evaluation could share the data.
+        self.other_use = None
+        if trains and name in flags.datasets:
+            self.other_use = "training data" if _use(Path(self.split)) == "held out" else "held out"
         config = flags.dataset_config if training or name in flags.datasets else None
 
         path = Path(name).expanduser()
@@ -92,10 +99,14 @@ class Source:
         paths = list(_columns.by_name(self._flags.columns).values())
         rows = _export_quirks.marking_totals(rows)
         for row in row_fn(rows) if row_fn else rows:
-            _files.check_size(row.columns, row.where)
+            if row_fn:
+                _files.check_size(row.columns, row.where)
             columns = _columns.with_columns_for(paths, row.columns)
             if is_arrow:
                 columns = {name: _export_quirks.without_nulls(value) for name, value in columns.items()}
+            split = columns.get("split")
+            if self.other_use and isinstance(split, str) and _use(Path(split)) == self.other_use:
+                row = row._replace(left_out=f"its own split is {split[:20]!r}, and --split is {self.split!r}")
             yield row._replace(columns=columns)
 
 
@@ -109,11 +120,14 @@ def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
     has_rows = False
     for number, row in rows:
         where = f"{origin}, row {number}"
+        if isinstance(row, list) and row and all(isinstance(message, dict) for message in row):
+            row = {"messages": row}
         if not isinstance(row, dict):
             raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}.")
         if any(value is not None and value != "" for value in row.values()):
             has_rows = True
-            yield RawRow(where, number, row)
+            _files.check_size(row, where)
+            yield RawRow(where, number, row, source=short_hash(row))
     if not has_rows:
         raise UserError(f"{origin}: the file is empty: it has no rows.")
 

@@ -107,10 +107,23 @@ def _warn_of_overlap(train: Dataset, held_out: Dataset) -> None:
         )
 
 
+def _family_hashes(examples: Dataset) -> np.ndarray:
+    """Examples that share a prompt or a row are one family. Its hash is that of its prompts, in any order."""
+    from scipy import sparse
+
+    hashes, (prompts, rows) = np.unique([examples.questions, examples.sources], return_inverse=True)
+    links = sparse.coo_array((np.ones(len(prompts)), (prompts, rows)), shape=(len(hashes), len(hashes)))
+    count, family_of = sparse.csgraph.connected_components(links, directed=False)
+    distinct = np.unique(prompts)
+    of_families = np.zeros(count, np.int64)
+    np.bitwise_xor.at(of_families, family_of[distinct], hashes[distinct])
+    return of_families[family_of[prompts]]
+
+
 def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Dataset]:
     """What --eval-fraction leaves of each part, and what it takes of all."""
-    # By each prompt's own hash, so that the order of the rows, the model and the script change nothing.
-    masks = [part.questions < flags.eval_fraction * 2**60 for part in parts]
+    is_taken = _family_hashes(joined(parts, [])) < flags.eval_fraction * 2**60
+    masks = np.split(is_taken, np.cumsum(list(map(len, parts)))[:-1])
     kept = [part.only(~mask) for part, mask in zip(parts, masks, strict=True)]
     taken = [part.only(mask) for part, mask in zip(parts, masks, strict=True) if mask.any()]
     if not taken or not all(map(len, kept)):
@@ -127,6 +140,7 @@ def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Datase
 def held_out_parts(reader: Reader, example: str = "prompts") -> list[Dataset]:
     """The rows that the flags hold out or, if they hold out none, all."""
     flags = reader.flags
+    reader.is_for_training = False
     if flags.streaming or flags.dataset_weights:
         raise UserError("--streaming and --dataset-weights are for training.")
     if flags.dataset or not flags.eval_dataset:

@@ -14,8 +14,10 @@ from plainrlhf.models._after_backward import balance_routers
 from plainrlhf.models._drawing import Sampling
 from plainrlhf.models._fast_sampler import KVCache
 from plainrlhf.models._flags import Flags
-from plainrlhf.models._loading import merged
+from plainrlhf.models._loading import BASE_FILE
+from plainrlhf.models._lora import trained_rows
 from plainrlhf.models._memory_plan import Plan
+from plainrlhf.models._merging import merged, stands_alone
 from plainrlhf.models._model import Model
 from plainrlhf.models._policy import Policy
 from plainrlhf.models._roles import (
@@ -43,6 +45,7 @@ from plainrlhf.models._sampling import (
 from plainrlhf.models._scorer import Scorer
 
 __all__ = [
+    "BASE_FILE",
     "Flags",
     "KVCache",
     "Model",
@@ -69,5 +72,7 @@ __all__ = [
     "sample_episodes",
     "sampled_logprobs",
     "sampler_gap",
+    "stands_alone",
     "tail_kl",
+    "trained_rows",
 ]

@@ -53,9 +53,6 @@ def adapt(
 ) -> None:
     """Prepare a model that has just been loaded."""
     name = stored_config.model_type
-    model.is_text_part = type(model.config) is not type(stored_config)
-    if says_limits and model.is_text_part:
-        console.say(f"{name}: only the language model is trained, and a full model is saved without its other parts.")
     if says_limits and hasattr(model, "is_our_class"):
         console.warn(
             f"stock transformers has no classifier class for {name}, so it will not load this reward model. "

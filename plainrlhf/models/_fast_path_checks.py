@@ -1,9 +1,16 @@
-"""Each fast path is taken only if it gives its plain twin's result, on the real device and in the real dtype."""
+"""Each fast path is taken only if it is as right as its plain twin, on the real device and in the real dtype.
+
+In 16 bits two right kernels differ by several percent, and by more on some models than on others. So both are measured
+against the same weights in fp32, and the fast one may be a few times as far from that as the plain one is.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +25,12 @@ from plainrlhf.models._drawing import Sampling
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Tokens
 
-# Low ids, since a toy model may have only five.
-_BATCH = Batch.of([Tokens.join([3, 4, 1], [2, 4]), Tokens.join([3, 4, 1], [4, 2, 3]), Tokens.join([4], [1, 3])])
-_PROMPTS = [[3, 4, 1], [3, 4, 1], [4], [2, 3]]
+# Ordinary words. On control tokens, bf16 itself is far from fp32.
+_TEXT = (
+    "When the rain had stopped, a child and her dad walked back down to the beach, and counted the boats in the bay. "
+)
+_ERROR_MULTIPLE = 3
+_ROUNDING = 1e-3  # allowed beside that, as a share
 # Estimates, none of them measured.
 _SECONDS_THAT_REPAY_COMPILING = 160  # if it takes 40 and saves a quarter
 _RATES = {(8, 0): 2.9e12, (9, 0): 7.5e12, (10, 0): 15e12}  # of an A100's, H100's and B200's processors, in bf16
@@ -38,6 +48,24 @@ class Probe:
         self._device = model.core.device
         self._was_training = model.hf.training
         self._is_trained = any(weight.requires_grad for weight in model.parameters())
+        ids = model.tokenizer.hf.encode(_TEXT * 3, add_special_tokens=False)
+        ids = list(itertools.islice(itertools.cycle(ids or [1]), 24))
+        size = min(6, model.tokenizer.max_length // 2)
+        first, second, third, fourth = (ids[start : start + size] for start in range(0, 24, 6))
+        self._batch = Batch.of([Tokens.join(first, second), Tokens.join(first, third), Tokens.join(third[:2], fourth)])
+        self._prompts = [first, first, second[:2], third[:4]]
+        self._new_tokens = size
+
+    def check_no_dropout(self) -> None:
+        """Checkpointing needs the training mode, in which a model's own code may draw random numbers."""
+        if not self._was_training:
+            return
+        self._model.hf.train()
+        with torch.no_grad(), self._model.autocast():
+            one, other = (self._model.hidden(self._batch, self._batch.scored) for _ in range(2))
+        self._model.hf.eval()
+        if _error(one, other) > _ROUNDING:
+            raise console.UserError(f"{self._name}'s dropout cannot be turned off. Drop --gradient-checkpointing.")
 
     def head(self) -> bool:
         """Does `logits` do what the model does?"""
@@ -45,13 +73,14 @@ class Probe:
 
     def _head_agrees(self) -> bool:
         model = self._model
-        everywhere = _BATCH.attention_mask
+        batch = self._batch
+
         # The logits are blown up, since a cap spares small ones.
         with model.core.get_output_embeddings().register_forward_hook(lambda layer, inputs, logits: logits * 100):
-            expected = model.core(**model.inputs(_BATCH), use_cache=False).logits[everywhere][
-                :, : model.vocabulary_size
-            ]
-            return self._agree(model.logits(model.hidden(_BATCH, everywhere)), expected)
+            expected = model.core(**model.inputs(batch), use_cache=False).logits[batch.scored]
+            ours = model.logits(model.hidden(batch, batch.scored))
+        # Both take the same kernels, so only the last rounding may differ.
+        return _error(ours, expected[:, : model.vocabulary_size]) <= _ROUNDING + torch.finfo(model.compute_dtype).eps
 
     def packing(self) -> bool:
         if self._workers.flags.plain_kernels:
@@ -64,11 +93,12 @@ class Probe:
         return self._passes(self._packing_agrees, "cannot be packed: using plain padding")
 
     def _packing_agrees(self) -> bool:
-        expected = self._model.hidden(_BATCH, _BATCH.scored)
+        batch = self._batch
+        is_right = self._standard(lambda: [self._model.hidden(batch, batch.scored)])
         if not _packing.enable(self._model.core):
             return False
-        packed = _packing.hidden_states(self._model.core.base_model, _BATCH, _BATCH.scored)
-        return self._agree(packed, expected) and self._attention_agrees()
+        packed = _packing.hidden_states(self._model.core.base_model, batch, batch.scored)
+        return is_right([packed]) and self._attention_agrees()
 
     @torch.enable_grad()
     def _attention_agrees(self) -> bool:
@@ -82,9 +112,13 @@ class Probe:
         ours = _attention.causal(query, key, value, edges, key_edges, longest=128, window=3, scale=0.1)
 
         visible = torch.ones(5, 9, dtype=torch.bool, device=self._device).tril(4).triu(2)
-        query, key, value = (each.transpose(0, 1) for each in inputs)
-        plain = F.scaled_dot_product_attention(query, key, value, visible, scale=0.1, enable_gqa=True).transpose(0, 1)
-        return all(map(self._agree, _with_gradients(ours, inputs), _with_gradients(plain, inputs)))
+
+        def plain() -> list[Tensor]:
+            query, key, value = (each.transpose(0, 1) for each in inputs)
+            output = F.scaled_dot_product_attention(query, key, value, visible, scale=0.1, enable_gqa=True)
+            return _with_gradients(output.transpose(0, 1), inputs)
+
+        return self._standard(plain)(_with_gradients(ours, inputs))
 
     def sampler(self) -> str:
         """The fastest whose log-probs are those of a forward pass: "graphs", "slots" or "plain"."""
@@ -99,15 +133,20 @@ class Probe:
 
     def _sampler_agrees(self) -> bool:
         model = self._model
-        draws = torch.linspace(0.1, 0.9, 12).view(4, 3)
+        prompts = self._prompts
+        draws = torch.linspace(0.1, 0.9, 4 * self._new_tokens).view(-1, 4).T
+        room = 3 * (len(prompts[0]) + self._new_tokens)  # so that the fourth has to wait for a slot
         # Past FSDP's wrapper, since the weights are gathered already.
-        tokens, logprobs = type(model).generate(model, _PROMPTS, draws, Sampling(), cache_tokens=18)
+        tokens, logprobs = type(model).generate(model, prompts, draws.contiguous(), Sampling(), cache_tokens=room)
         answers = [row[row >= 0].tolist() for row in tokens]
-        batch = Batch.of(list(map(Tokens.join, _PROMPTS, answers)))
-        with model.uncompiled():  # or it would compile what training may never use
+        batch = Batch.of(list(map(Tokens.join, prompts, answers)))
+
+        def of_a_pass() -> list[Tensor]:
             logits = model.logits(model.hidden(batch, batch.scored.roll(-1, dims=1))).float().cpu()
-        expected = logits.log_softmax(-1).gather(1, batch.input_ids[batch.scored][:, None])[:, 0]
-        return self._agree(logprobs[tokens >= 0], expected)
+            return [logits.log_softmax(-1).gather(1, batch.input_ids[batch.scored][:, None])[:, 0]]
+
+        with model.uncompiled():  # or it would compile what training may never use
+            return self._standard(of_a_pass)([logprobs[tokens >= 0]])
 
     def compiles(self, is_worth_it: bool) -> bool:
         flags = self._workers.flags
@@ -135,10 +174,10 @@ class Probe:
             return False
 
         def compiled_layers_agree() -> bool:
-            expected = self._states_and_gradients(layers)
+            is_right = self._standard(lambda: self._states_and_gradients(layers))
             for layer in layers:  # a partial, so that a copy of the model computes with its own weights
                 layer.forward = functools.partial(_compiled_forward, layer)
-            return all(map(self._agree, self._states_and_gradients(layers), expected))
+            return is_right(self._states_and_gradients(layers))
 
         console.say(f"compiling {self._name}'s layers; --torch-compile off skips that")
         model.hf.train(self._was_training)
@@ -153,7 +192,7 @@ class Probe:
         """In the modes of training, so that it can use the graphs that are compiled here."""
         trained = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
         with torch.set_grad_enabled(bool(trained) and not self._model.is_sharded), self._model.autocast():
-            states = self._model.hidden(_BATCH, _BATCH.scored)
+            states = self._model.hidden(self._batch, self._batch.scored)
             if not states.requires_grad:
                 return [states]
             first = [weight for weight in layers[0].parameters() if weight.requires_grad] or trained
@@ -183,11 +222,42 @@ class Probe:
         console.say(f"{self._name} {failure}, which is slower{reason}.")
         return False
 
-    def _agree(self, actual: Tensor, expected: Tensor) -> bool:
-        if actual.shape != expected.shape:
-            return False
-        tolerance = 1e-3 if self._model.compute_dtype == torch.float32 else 5e-2
-        return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+    def _standard(self, plain: Callable[[], list[Tensor]]) -> Callable[[list[Tensor]], bool]:
+        """A test of whether some results are about as near to the truth as those of `plain`."""
+        model = self._model
+        exact = expected = plain()
+        if model.compute_dtype != torch.float32:
+            before = model.compute_dtype, model.packed, model.hf.training
+            model.compute_dtype = torch.float32
+            model.packed = False
+            model.hf.eval()
+            try:
+                with torch.autocast(self._device.type, enabled=False), _WeightsInFp32():
+                    exact = plain()
+            finally:
+                model.compute_dtype, model.packed, was_training = before
+                model.hf.train(was_training)
+        limits = [_ERROR_MULTIPLE * error + _ROUNDING for error in map(_error, expected, exact)]
+        return lambda results: all(map(operator.le, map(_error, results, exact), limits))
+
+
+class _WeightsInFp32(torch.overrides.TorchFunctionMode):
+    """Each 16-bit weight is cast as it is used, so the model never takes twice its memory."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: object) -> object:
+            return value.float() if type(value) is torch.nn.Parameter and value.itemsize == 2 else value
+
+        return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _error(actual: Tensor, exact: Tensor) -> float:
+    """The relative error of the worst row, since a fault may show in one token alone."""
+    if actual.shape != exact.shape:
+        return math.inf
+    rows = len(exact) if exact.ndim == 2 else 1
+    errors = (actual.float() - exact.float()).reshape(rows, -1).norm(dim=1)
+    return (errors / exact.float().reshape(rows, -1).norm(dim=1).clamp(min=1e-12)).max().item()
 
 
 def _compiled_forward(layer: torch.nn.Module, *args: object, **options: object) -> object:

@@ -21,7 +21,9 @@ class Flags:
     lora_targets: list[str] = field(default_factory=list)
     """The layers to adapt, as in: q_proj v_proj. All linear layers by default."""
     merge_lora: bool = False
-    """Save the merged model instead of the adapter."""
+    """Save the merged model, with the adapter in adapter/. That is the default if stock tools cannot use it alone."""
+    adapter_only: bool = False
+    """Save the adapter alone even then."""
     load_in_4bit: bool = False
     """QLoRA: keep the frozen weights in 4 bits. Needs bitsandbytes."""
     gradient_checkpointing: bool = False

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -21,10 +24,10 @@ from plainrlhf.models._flags import Flags
 from plainrlhf.parallel import Workers
 
 if TYPE_CHECKING:
-    from peft import PeftModel
     from transformers import PretrainedConfig, PreTrainedModel
 
 Task = Literal["CAUSAL_LM", "SEQ_CLS"]
+BASE_FILE = "adapter_base.json"  # says how an adapter's base has to be loaded
 
 
 def load(
@@ -36,6 +39,8 @@ def load(
         name = str(Path(name).resolve())  # an adapter must find its base from anywhere
     label = f"{flag} {name}"
     base = data.base_model(name)
+    if base and has_rounded_base(name):
+        flags = dataclasses.replace(flags, load_in_4bit=True)
     uses_lora = bool(base or (flags.lora_rank and not frozen))
     if flag == "--model" and not uses_lora:
         _refuse_lora_flags(flags)
@@ -47,9 +52,9 @@ def load(
     if is_outline:
         model, missing = _outline(task, config, flags.trust_remote_code, options["dtype"])
     else:
-        model, missing = _from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
+        model, missing = from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
     _start_new_head(model, missing, label, workers)
-    _fit_to_tokenizer(model, tokenizer, task, knows_its_pad=frozen and not base and not tokenizer.format)
+    fit_to_tokenizer(model, tokenizer, task, knows_its_pad=frozen and not base and not tokenizer.format)
     if not is_outline:
         _families.adapt(model, config, says_limits=flag == "--model", four_bits="quantization_config" in options)
     if base:
@@ -64,6 +69,7 @@ def load(
         workers.inputs[flag] = str([_fingerprint(each) for each in (base, name) if each])
     if frozen:
         model.requires_grad_(False)
+    model.has_rounded_base = "quantization_config" in options
     model.awaits_sharding = workers.flags.fsdp
     for weight in model.parameters():
         if weight.requires_grad and not workers.flags.fsdp:
@@ -85,7 +91,7 @@ def load(
 
 
 def _refuse_lora_flags(flags: Flags) -> None:
-    for option in ("lora_targets", "lora_alpha", "merge_lora", "load_in_4bit"):
+    for option in ("lora_targets", "lora_alpha", "merge_lora", "adapter_only", "load_in_4bit"):
         if getattr(flags, option):
             raise UserError(f"{console.flag_name(option)} needs --lora-rank.")
 
@@ -98,6 +104,12 @@ def _fit_config_to_task(config: PretrainedConfig, label: str, task: Task, frozen
     if task == "CAUSAL_LM":
         if is_classifier(config):
             raise UserError(f"{label} is a classifier. This needs a language model.")
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+            raise UserError(f"{label}: transformers cannot load a {config.model_type} as a language model for text.")
+    elif any("TokenClassification" in name for name in config.architectures or []):
+        raise UserError(
+            f"{label} scores each token, and a reward model scores a whole text. Name a sequence classifier."
+        )
     elif not is_classifier(config):
         config.num_labels = 1
     elif config.num_labels != 1 and not frozen:
@@ -113,7 +125,9 @@ def _dtype_options(config: PretrainedConfig, flags: Flags, workers: Workers, sta
     elif stays_frozen and (stored == workers.compute_dtype or _is_other_half(stored, flags, workers)):
         options["dtype"] = stored
     if flags.load_in_4bit and stays_frozen and not getattr(config, "quantization_config", None):
-        options |= {"quantization_config": _four_bits(workers), "device_map": {"": workers.device}}
+        if workers.flags.fsdp:
+            raise UserError("--load-in-4bit, or an adapter that was trained with it, does not combine with --fsdp.")
+        options |= four_bits(workers.compute_dtype, workers.device)
     return options
 
 
@@ -122,17 +136,25 @@ def _is_other_half(stored: object, flags: Flags, workers: Workers) -> bool:
     return {stored, workers.compute_dtype} == {torch.bfloat16, torch.float16} and not flags.load_in_4bit
 
 
-def _four_bits(workers: Workers) -> transformers.BitsAndBytesConfig:
+def four_bits(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """The options of `from_pretrained` for QLoRA."""
     if not importlib.util.find_spec("bitsandbytes"):
-        raise UserError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
-    if workers.flags.fsdp:
-        raise UserError("--load-in-4bit and --fsdp do not combine. Drop one.")
-    return transformers.BitsAndBytesConfig(
+        raise UserError("4-bit weights need bitsandbytes: pip install bitsandbytes")
+    quantization = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=workers.compute_dtype,
+        bnb_4bit_compute_dtype=compute_dtype,
         llm_int8_skip_modules=["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"],
     )
+    return {"quantization_config": quantization, "device_map": {"": device}}
+
+
+def has_rounded_base(adapter: str) -> bool:
+    """Was it trained with --load-in-4bit? Earlier releases said so only in the run's own files."""
+    for name in (BASE_FILE, "run.json", "state.json"):
+        with contextlib.suppress(OSError):
+            return '"load_in_4bit": true' in Path(transformers.utils.cached_file(adapter, name)).read_text("utf-8")
+    return False
 
 
 def _class_for(task: Task, config: PretrainedConfig) -> type[PreTrainedModel]:
@@ -150,7 +172,7 @@ def _outline(task: Task, config: PretrainedConfig, trusted: bool, dtype: object)
     return model, set() if is_classifier(config) else heads
 
 
-def _from_pretrained(
+def from_pretrained(
     name: str, flag: str, task: Task, config: PretrainedConfig, trusted: bool, **options: object
 ) -> tuple[PreTrainedModel, set[str]]:
     """The model, and the names of the weights that its files lack."""
@@ -166,6 +188,7 @@ def _from_pretrained(
         if "trust_remote_code" in str(error):
             raise UserError(f"{flag} {name} brings its own code. Add --trust-remote-code if you trust it.") from None
         raise UserError(f"{flag} {name}: cannot load the weights ({console.first_line(error)}).") from None
+    model.is_text_part = type(model.config) is not type(config)
     return model, set(report["missing_keys"])
 
 
@@ -182,7 +205,7 @@ def _start_new_head(model: PreTrainedModel, missing: set[str], label: str, worke
                 nn.init.normal_(weight, std=(weight.shape[1] + 1) ** -0.5)
 
 
-def _fit_to_tokenizer(model: PreTrainedModel, tokenizer: data.Tokenizer, task: Task, knows_its_pad: bool) -> None:
+def fit_to_tokenizer(model: PreTrainedModel, tokenizer: data.Tokenizer, task: Task, knows_its_pad: bool) -> None:
     if tokenizer.size > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(tokenizer.size, mean_resizing=model.device.type != "meta")
     if task == "SEQ_CLS":
@@ -207,12 +230,15 @@ def _fingerprint(name: str) -> list[int]:
 
 
 def _tune_modules(model: nn.Module) -> None:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and re.search("drop|jitter", name):  # as in Llama's attention_dropout
-                setattr(module, name, 0.0)
+        vars(module).update(_without_dropout(module))
+        if isinstance(module, GradientCheckpointingLayer) and hasattr(module, "config"):  # Falcon's reads it there
+            module.config = copy.copy(module.config)  # so that the saved one stays as it is
+            vars(module.config).update(_without_dropout(module.config))
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack its weight for inference alone
             vars(module)["support_avx512bf16_for_cpu"] = False
         for name, child in module.named_children():
@@ -223,53 +249,15 @@ def _tune_modules(model: nn.Module) -> None:
             vars(layer)["forward"] = functools.partial(_linear_in_fp32, layer)
 
 
+def _without_dropout(holder: object) -> dict[str, float]:
+    """For attributes such as Llama's attention_dropout."""
+    return {
+        name: 0.0 for name, value in vars(holder).items() if type(value) is float and re.search("drop|jitter", name)
+    }
+
+
 def _linear_in_fp32(layer: nn.Linear, states: torch.Tensor) -> torch.Tensor:
     """For a score. bf16 would round one near 10 to a sixteenth, and so make ties."""
     with torch.autocast(states.device.type, enabled=False):
         bias = None if layer.bias is None else layer.bias.float()
         return nn.functional.linear(states.float(), layer.weight.float(), bias)
-
-
-def merged(adapter: Path, tokenizer: data.Tokenizer, trained: PeftModel, trust_remote_code: bool) -> PreTrainedModel:
-    """A saved adapter folded into its base. The base is read again in fp32, so that small updates survive."""
-    base = str(data.base_model(str(adapter)))
-    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
-    task = trained.active_peft_config.task_type
-    if task == "SEQ_CLS":
-        config.num_labels = 1
-    model, _ = _from_pretrained(base, "--model", task, config, trust_remote_code, dtype=torch.float32)
-    _fit_to_tokenizer(model, tokenizer, task, knows_its_pad=False)
-    _round_as_in_training(model, trained.get_base_model())
-    model, _ = _lora.saved_adapter(model, str(adapter), task, Flags(), tokenizer, frozen=True)
-    probe = torch.tensor([[3, 4, 5, 6, *tokenizer.unseen_ids]])
-    with torch.no_grad():
-        expected = model.eval()(input_ids=probe).logits
-        _untie_if_adapted(model.get_base_model())
-        model = model.merge_and_unload()
-        if (model(input_ids=probe).logits - expected).norm() > 1e-3 * expected.norm():
-            raise UserError("--merge-lora: the merged model's outputs are not the adapter's.")
-    return model
-
-
-def _round_as_in_training(model: PreTrainedModel, trained: PreTrainedModel) -> None:
-    """An adapter on 4-bit weights has learned to go with those, and not with the originals."""
-    for name, weight in trained.named_parameters():
-        if hasattr(weight, "quant_state"):
-            from bitsandbytes.functional import dequantize_4bit
-
-            layer = model.get_submodule(name.removesuffix(".weight").removesuffix(".base_layer"))
-            rounded = dequantize_4bit(weight.data, weight.quant_state)
-            layer.weight.data.copy_(rounded if isinstance(layer, nn.Linear) else rounded.T)  # GPT-2's is transposed
-
-
-def _untie_if_adapted(model: PreTrainedModel) -> None:
-    """LoRA on the head or on the embeddings changes one of them, and a merge into a shared matrix would change both."""
-    head = model.get_output_embeddings()
-    layers = (model.get_input_embeddings(), head)
-    if head is None or not any(hasattr(layer, "lora_A") or hasattr(layer, "modules_to_save") for layer in layers):
-        return
-    head = getattr(head, "base_layer", head)
-    if type(head) is nn.Linear:
-        head.weight = nn.Parameter(head.weight.clone())
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    model.all_tied_weights_keys = {}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 import transformers
 from torch import Tensor, nn
 
@@ -17,7 +20,10 @@ if TYPE_CHECKING:  # peft takes seconds to import
     from peft import LoraConfig, PeftModel
     from transformers import PreTrainedModel
 
+_Rows = list[int] | dict[str, list[int]] | None  # for all embedding layers, or by the layer
+
 HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|pooler|classification_head)\.")
+_UNTRAINED = 0.06  # in SmolLM2, chat tokens are 0.03 from another row before training, and 0.14 or more after
 _PREFIX = "base_model.model."  # of a weight's name in an adapter's file
 
 
@@ -40,7 +46,7 @@ def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data
         target_parameters=sorted(experts) or None,
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2's
     )
-    return _wrapped(model, config, tokenizer.unseen_ids)
+    return _wrapped(model, config, _unseen_ids(model, tokenizer))
 
 
 def saved_adapter(
@@ -62,8 +68,8 @@ def saved_adapter(
         config.target_modules = _adaptable(model, sorted(config.target_modules))
 
     saved = _renamed(peft.load_peft_weights(adapter, device="cpu"), model)
-    has_own_embeddings = _load_embeddings(model, saved)
-    model = _wrapped(model, config, [] if frozen else tokenizer.unseen_ids)
+    has_own_embeddings = _load_embeddings(model, saved, config)
+    model = _wrapped(model, config, [] if frozen else _unseen_ids(model, tokenizer))
     model.has_own_embeddings = has_own_embeddings  # which then have to be saved with it
     fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
@@ -76,9 +82,7 @@ def saved_adapter(
 def _wrapped(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> PeftModel:
     import peft
 
-    if _adapts_embeddings(model, config):  # then it reaches every token, and peft refuses single rows beside that
-        unseen_ids = []
-    config.trainable_token_indices = _token_rows(model, config.trainable_token_indices, unseen_ids)
+    config.trainable_token_indices = _token_rows(model, config, unseen_ids)
     if heads := {name.split(".")[0] for name, _ in model.named_parameters() if HEAD.match(name)}:
         config.modules_to_save = sorted(heads.union(config.modules_to_save or []))
     return peft.get_peft_model(model, config)
@@ -131,7 +135,7 @@ def _embedding_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: layer for name, layer in model.named_modules() if layer in layers}
 
 
-def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor]) -> bool:
+def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor], config: LoraConfig) -> bool:
     """Did the adapter bring whole embeddings or a whole head? They may be padded to another size than the base's."""
     has_brought = False
     for name in _embedding_layers(model):
@@ -139,28 +143,54 @@ def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor]) -> bool:
             if (weight := saved.get(f"{_PREFIX}{name}{inner}.weight")) is not None:
                 if len(weight) != len(model.get_submodule(name).weight):
                     model.resize_token_embeddings(len(weight), mean_resizing=False)
-                model.get_submodule(name).weight.data.copy_(weight)
-                has_brought = True
+                # peft gives such a layer a copy of its own. The base's may be tied to the other, and has to stay.
+                if name not in _named_by(model, config.modules_to_save):
+                    model.get_submodule(name).weight.data.copy_(weight)
+                    has_brought = True
     return has_brought
 
 
-def _adapts_embeddings(model: PreTrainedModel, config: LoraConfig) -> bool:
-    if isinstance(config.target_modules, str):  # a pattern
-        return False
-    return any(_matches(model, target).keys() & _embedding_layers(model) for target in config.target_modules or [])
+def _named_by(model: PreTrainedModel, targets: Iterable[str] | None) -> set[str]:
+    if isinstance(targets, str):  # a pattern
+        return set()
+    return {name for target in targets or [] for name in _matches(model, target)}
 
 
-def _token_rows(
-    model: PreTrainedModel, earlier: list[int] | dict[str, list[int]] | None, unseen_ids: list[int]
-) -> list[int] | dict[str, list[int]] | None:
-    """The embedding rows that an adapter trains: LoRA alone cannot teach tokens that the model never saw."""
-    if isinstance(earlier, dict):
-        earlier = next(iter(earlier.values()))
-    if not (rows := earlier or unseen_ids):
-        return None
+def _unseen_ids(model: PreTrainedModel, tokenizer: data.Tokenizer) -> list[int]:
+    """LoRA alone cannot teach tokens that the model never saw. Their rows are all but equal, or at the mean."""
+    if tokenizer.resumed_rows is not None:
+        return tokenizer.resumed_rows
+    in_chats = tokenizer.added_ids_in(tokenizer.template.sample) if tokenizer.format == "chat" else []
+    used = torch.tensor(sorted({*tokenizer.added_ids_in_data, *in_chats}), dtype=torch.long)
+    if model.device.type == "meta" or not len(used):
+        return tokenizer.unseen_ids
+    rows = model.get_input_embeddings().weight.detach().cpu().float()
+    from_mean = torch.cdist(rows.mean(0, keepdim=True), rows)[0]
+    from_nearest = torch.cdist(rows[used], rows).topk(2, largest=False).values[:, 1]
+    is_untrained = torch.minimum(from_nearest, from_mean[used]) < _UNTRAINED * from_mean.median()
+    return sorted({*tokenizer.unseen_ids, *used[is_untrained].tolist()})
+
+
+def trained_rows(adapter: Path) -> list[int]:
+    """Of the embeddings, by a saved adapter."""
+    return _as_list(json.loads((adapter / "adapter_config.json").read_text("utf-8")).get("trainable_token_indices"))
+
+
+def _as_list(rows: _Rows) -> list[int]:
+    return next(iter(rows.values())) if isinstance(rows, dict) else rows or []
+
+
+def _token_rows(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> _Rows:
+    """The embedding rows that an adapter trains, in the layers that it does not reach as a whole."""
+    layers = _embedding_layers(model)
+    if _named_by(model, config.target_modules) & layers.keys():  # peft refuses single rows beside that
+        unseen_ids = []
+    rows = _as_list(config.trainable_token_indices) or unseen_ids
     if not set(unseen_ids) <= set(rows):
-        raise UserError("--chat-template needs tokens that this adapter cannot take on. Start from the merged model.")
-    head = model.get_output_embeddings()
-    if head is None or head.weight is model.get_input_embeddings().weight:  # peft follows a tie by itself
-        return rows
-    return dict.fromkeys(_embedding_layers(model), rows)
+        raise UserError("This run needs tokens that the adapter cannot take on. Start from `plainrlhf merge`'s model.")
+    others = [name for name in layers if name not in _named_by(model, config.modules_to_save)]
+    if not (rows and others):
+        return None
+    if len(others) == len(layers) and len({layer.weight for layer in layers.values()}) == 1:
+        return rows  # peft follows a tie by itself
+    return dict.fromkeys(others, rows)

@@ -63,7 +63,7 @@ class Plan:
             return
         free = min(workers.gather(parallel.free_memory(workers.device)))
         shards = workers.count if workers.flags.fsdp else 1
-        least = _least_bytes(outlines, train.longest, shards)
+        least = _least_bytes(outlines, train, shards)
         expected = max(least, self._peak_bytes(outlines, train, batch_size, free, workers))
         console.say(f"memory: at least {_size(least)} is needed, about {_size(expected)} planned, {_size(free)} free")
         if least > free and workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
@@ -73,7 +73,7 @@ class Plan:
             )
 
     def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers, shards: int = 1) -> float:
-        return _least_bytes(self._outlines(flags, train, workers), train.longest, shards)
+        return _least_bytes(self._outlines(flags, train, workers), train, shards)
 
     def _outlines(self, flags: Flags, train: data.Dataset, workers: Workers) -> _Outlines:
         tokenizer = train.tokenizer
@@ -138,10 +138,10 @@ class Plan:
         return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
 
 
-def _least_bytes(outlines: _Outlines, longest: int, shards: int) -> float:
+def _least_bytes(outlines: _Outlines, train: data.Dataset, shards: int) -> float:
     """With a row at a time."""
     weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
-    training = parallel.training_bytes(outlines.trained, longest, shards)
+    training = parallel.training_bytes(outlines.trained, train.largest(outlines.trained[0].packed), shards)
     return weights + max(training, _weight_bytes(outlines.passing) / shards)
 
 

@@ -65,6 +65,7 @@ class Model(nn.Module):
         probe = Probe(self, workers)
         self.hf.eval()
         self.packed = False
+        probe.check_no_dropout()
         self._choose(probe)
         self.hf.train(was_training)
 

@@ -96,7 +96,12 @@ def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers)
 
 
 def load_reward_model(
-    name: str, label: str | None, flags: Flags, workers: Workers, own: Tokenizer | None = None
+    name: str,
+    label: str | None,
+    flags: Flags,
+    workers: Workers,
+    own: Tokenizer | None = None,
+    as_pair: bool | None = None,
 ) -> Scorer:
     """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
     own = own or _tokenizer_of(name, "--reward-model", flags)
@@ -107,6 +112,11 @@ def load_reward_model(
     if label not in labels and (label is not None or len(labels) > 1):
         raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
     scorer = Scorer(hf, own, workers.compute_dtype)
+    # Another trainer's encoder with one score is a cross-encoder, as a ranker and OpenAssistant's reward models are.
+    is_cross_encoder = not (own.format or own.scores_after_eos or scorer.is_decoder) and len(labels) == 1
+    own.reads_pairs = is_cross_encoder if as_pair is None else as_pair
+    if as_pair is None and is_cross_encoder and workers.loads_weights:
+        console.say(f"{name} gets the prompt and the answer as two texts. --reward-input joined makes them one.")
     if label is not None:
         scorer.label = labels[label]
     return scorer

@@ -5,6 +5,8 @@ Shapes: N sequences, T tokens in the longest answer.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -34,10 +36,18 @@ class Scorer(Model):
             return self._routing(batch)
         with self.autocast():
             if not self.is_decoder:
-                return self._read(self.core(**self.inputs(batch)).logits)
+                return self._read(self.core(**self._encoder_inputs(batch)).logits)
             if per_token:
                 return by_answer(self._score_at(batch, before_answer(batch)), batch)
             return self._score_at(batch, self._last_tokens(batch))
+
+    def _encoder_inputs(self, batch: Batch) -> dict[str, Any]:
+        """BERT is also told which tokens belong to a pair's second text."""
+        inputs: dict[str, Any] = self.inputs(batch)
+        if self.tokenizer.reads_pairs and "token_type_ids" in self.tokenizer.hf.model_input_names:
+            is_separator = (inputs["input_ids"] == self.tokenizer.hf.sep_token_id).long()
+            inputs["token_type_ids"] = (is_separator.cumsum(1) - is_separator).clamp(max=1)
+        return inputs
 
     def _last_tokens(self, batch: Batch) -> Tensor:
         """As transformers has it: where the pad is the EOS token, a model was trained to score the token before."""

@@ -2,6 +2,8 @@
 
 from plainrlhf.report._page import Shown, SideBySide, page
 from plainrlhf.report._rows import (
+    PastRun,
+    as_in_training,
     encoded_for,
     formatted_for,
     held_out_by,
@@ -14,8 +16,10 @@ from plainrlhf.report._tables import Figures, tables
 
 __all__ = [
     "Figures",
+    "PastRun",
     "Shown",
     "SideBySide",
+    "as_in_training",
     "encoded_for",
     "formatted_for",
     "held_out_by",

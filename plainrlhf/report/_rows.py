@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plainrlhf import console, data, runtime
+from plainrlhf import EXAMPLES, console, data, runtime
 from plainrlhf.chat import Row, Tokenizer
 from plainrlhf.console import UserError
 from plainrlhf.data import Dataset, Flags, Reader, TaskReader
@@ -23,16 +23,16 @@ class PastRun:
 
     name: str
     flags: Flags
-    is_agent: bool
+    record: dict[str, Any]  # its run.json
     trained_prompts: np.ndarray | None  # their hashes, if the run folder has them
 
     def trained_on(self, name: str) -> bool:
         return any(_is_same_data(Path(own).expanduser(), Path(name).expanduser()) for own in self.flags.datasets)
 
     def has_seen(self, part: Dataset) -> np.ndarray:
-        """For each row, was its prompt in the training set?"""
+        """For each row, was its prompt in the training set, or anything made from the row?"""
         if self.trained_prompts is not None:
-            return np.isin(part.questions, self.trained_prompts)
+            return np.isin(part.questions, self.trained_prompts) | np.isin(part.sources, self.trained_prompts)
         is_training_split = Path(part.name).expanduser().is_file() or part.split == (self.flags.split or "train")
         return np.full(len(part), self.trained_on(part.name) and is_training_split)  # any of them may have been
 
@@ -47,7 +47,27 @@ def _past_run(model: str, record: dict[str, Any]) -> PastRun:
     flags.dataset = [console.located(name, record.get("folder")) for name in flags.datasets]
     flags.eval_dataset = [console.located(name, record.get("folder")) for name in flags.eval_dataset]
     flags.row_fn = flags.row_fn and console.located(flags.row_fn, record.get("folder"))
-    return PastRun(model, flags, record["algorithm"] == "agent", runtime.trained_prompts(model))
+    if not flags.datasets and (flags.eval_fraction or not flags.eval_dataset):  # it took the examples
+        is_sampled = record["algorithm"] in ("ppo", "grpo") or record["flags"].get("answers") == "student"
+        example = "seeds" if record["algorithm"] == "agent" else "prompts" if is_sampled else "pairs"
+        flags.dataset = [str(EXAMPLES / f"{example}_train.jsonl")]
+        if not flags.eval_fraction:
+            flags.eval_dataset = [str(EXAMPLES / f"{example}_test.jsonl")]
+    return PastRun(model, flags, record, runtime.trained_prompts(model))
+
+
+def as_in_training(given: Any, runs: Sequence[PastRun], *names: str) -> Any:
+    """Where the first of these flags is not given, it and the others are those of the last run that set it."""
+    if getattr(given, names[0]) is not None:
+        return given
+    for run in reversed(runs):
+        if (stored := run.record["flags"]).get(names[0]):
+            console.say(f"taking the {console.flag_name(names[0])} of {run.name}")
+            taken = {name: stored[name] for name in names if stored.get(name) and not getattr(given, name)}
+            if "reward_model" in taken:
+                taken["reward_model"] = console.located(taken["reward_model"], run.record.get("folder"))
+            return dataclasses.replace(given, **taken)
+    return given
 
 
 def _is_same_data(one: Path, other: Path) -> bool:
@@ -65,7 +85,9 @@ def held_out_by(runs: Sequence[PastRun], flags: Flags, for_agents: bool = False)
         return flags
     for run in reversed(runs):
         is_its_data = all(map(run.trained_on, flags.datasets)) and flags.split in (None, run.flags.split or "train")
-        has_prompts = flags.datasets or for_agents or not run.is_agent  # an environment's rows need not
+        has_prompts = (
+            flags.datasets or for_agents or run.record["algorithm"] != "agent"
+        )  # an environment's rows need not
         if run.flags.holds_out and is_its_data and has_prompts:
             console.say(f"taking the rows that {run.name} held out")
             return _with_held_out(flags, run.flags)

@@ -22,6 +22,7 @@ from plainrlhf.runtime._curves import series
 from plainrlhf.runtime._flags import Flags
 from plainrlhf.runtime._health import eval_key, is_lower_better
 from plainrlhf.runtime._optimizers import OnShards, Optimizers, learning_rates
+from plainrlhf.runtime._outputs import merge
 from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of, trained_prompts
 from plainrlhf.runtime._report_folder import ReportFolder
 from plainrlhf.runtime._run import TrainingRun, begin
@@ -38,6 +39,7 @@ __all__ = [
     "eval_key",
     "is_lower_better",
     "learning_rates",
+    "merge",
     "metrics_of",
     "model_in",
     "record_of",

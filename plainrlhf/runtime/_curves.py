@@ -7,8 +7,18 @@ from pathlib import Path
 from plainrlhf.runtime import _log
 from plainrlhf.runtime._overwriting import Json
 
-_METRICS = ["loss", "accuracy", "margin", "score", "turns", "kl", "entropy", "length", "chosen_drift", "value_loss"]
-_METRICS += ["grad_norm", "chosen_reward", "rejected_reward"]
+_OF_RL = ["kl", "ended", "length", "turns", "equal_groups", "entropy", "explained_variance"]  # whose loss says nothing
+_OF_OTHERS = [
+    "loss",
+    "accuracy",
+    "margin",
+    "chosen_drift",
+    "kl",
+    "length",
+    "grad_norm",
+    "chosen_reward",
+    "rejected_reward",
+]
 
 
 def series(lines: list[Json], metric: str) -> dict[str, dict[int, float]]:
@@ -25,13 +35,17 @@ def draw(folder: Path) -> None:
     from matplotlib.figure import Figure
 
     lines = _log.read_metrics(folder)
-    if not (names := [name for name in _METRICS if series(lines, name)][:6]):  # a script's own metrics, or none at all
+    names = _OF_OTHERS
+    if series(lines, "score"):
+        rewards = sorted({key for line in lines for key in line if key.startswith("reward/")})
+        names = ["score", *(rewards if len(rewards) > 1 else []), *_OF_RL]
+    if not (names := [name for name in names if series(lines, name)]):  # a script's own metrics, or none at all
         return
     columns = min(len(names), 3)
     rows = math.ceil(len(names) / 3)
     figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
     for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, number, title=name, xlabel="step")
+        axes = figure.add_subplot(rows, columns, number, title=name.replace("$", r"\$"), xlabel="step")
         for key, points in series(lines, name).items():
             label = key.removesuffix(f"/{name}").replace("$", r"\$")  # which would start maths
             style = "-" if key == name and len(points) > 1 else "o--"

@@ -1,12 +1,13 @@
 """The flags that say where a run's results go, and how often."""
 
+import importlib.util
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from plainrlhf import console, data, models
 from plainrlhf.console import Count, UserError, Whole
-from plainrlhf.runtime import _hub, _past_runs
+from plainrlhf.runtime import _past_runs
 
 
 @dataclass
@@ -25,12 +26,18 @@ class Flags:
     """Go on from the last checkpoint in --output-dir, or start afresh if there is none."""
     dry_run: bool = False
     """Read and tokenize, show what the model would see, and load no weights."""
+    try_answer: str | None = None
+    """A right answer for --dry-run to give the rewards. In it, {name} stands for the row's column of that name."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, in the run folder."""
     track: bool = False
     """Send the flags, metrics and samples to wandb."""
     push_to_hub: str | None = None
     """Upload the final model to this Hub repository."""
     hub_public: bool = False
     """Create that repository as public, or upload to one that is."""
+    hub_replace: bool = False
+    """Upload even if that repository holds another model, and delete that one's files."""
     keep_best: str | None = None
     """Keep the model with the best value of this evaluation metric in best/, as in: loss, accuracy, score."""
     num_samples: Whole = 3
@@ -42,8 +49,14 @@ class Flags:
 def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
     if flags.resume and not flags.output_dir:
         raise UserError("--resume needs --output-dir, to know which run to continue.")
-    if flags.hub_public and not flags.push_to_hub:
-        raise UserError("--hub-public needs --push-to-hub REPO.")
+    if (flags.hub_public or flags.hub_replace) and not flags.push_to_hub:
+        raise UserError("--hub-public and --hub-replace need --push-to-hub REPO.")
+    if flags.try_answer is not None and not flags.dry_run:
+        raise UserError("--try-answer needs --dry-run.")
+    if flags.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UserError("--tensorboard needs its package: pip install tensorboard")
+    if model_flags.merge_lora and model_flags.adapter_only:
+        raise UserError("--merge-lora and --adapter-only do not combine. Drop one.")
     base = data.base_model(model_flags.model) or ""  # of the adapter that is trained, if one is
     if model_flags.lora_rank and not base:
         base = model_flags.model
@@ -52,10 +65,8 @@ def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
             f"the adapter is no use without its base, and the run that wrote {base} may delete or replace that. "
             "Copy it out of the run folder, and give the copy as --model."
         )
-    if flags.push_to_hub and not flags.dry_run:
-        if os.path.exists(base) and not model_flags.merge_lora:
-            raise UserError("--push-to-hub: an adapter is no use without its base, which is local. Add --merge-lora.")
-        _hub.check_repo(flags.push_to_hub, flags.hub_public)
+    if flags.push_to_hub and not flags.dry_run and os.path.exists(base) and not model_flags.merge_lora:
+        raise UserError("--push-to-hub: an adapter is no use without its base, which is local. Add --merge-lora.")
     if flags.keep_best and not evaluates:
         raise UserError("--keep-best needs an evaluation. Add --eval-fraction 0.1, or --eval-dataset.")
     if not evaluates:

@@ -112,7 +112,7 @@ class Folder:
         record["written"] = self._written_before(before) if before else {}
         keep = _KEEP_CHECKPOINTS
         if before and resume:
-            record |= {key: before[key] for key in ("id", "model_files", "card") if key in before}
+            record |= {key: before[key] for key in ("id", "model_files", "card", "pushed_to") if key in before}
             keep = before["flags"]["keep_checkpoints"]
         record["flags"]["keep_checkpoints"] = record["flags"]["keep_checkpoints"] or keep
         if resume and (earlier := _run_json.earlier(self.path)):
@@ -186,13 +186,13 @@ class Folder:
             _safe_writes.write_json(self.path / "run.json", self.record)
 
     def keep_origins(self, script: _run_json.Script, train: data.Dataset, is_resumed: bool) -> None:
-        """The script as source/dpo.py, or once changed as source/dpo-2.py, and the training prompts' hashes."""
+        """The script as source/dpo.py, or once changed as source/dpo-2.py, and the hashes of what it trains on."""
         earlier = trained_prompts(self.path) if is_resumed else None
         if earlier is None:
             earlier = np.zeros(0, np.int64)
         with _safe_writes.staging(self.path) as stage:
             if not train.streaming:
-                np.save(stage / TRAINED_PROMPTS, np.union1d(train.questions, earlier))
+                np.save(stage / TRAINED_PROMPTS, np.union1d([train.questions, train.sources], earlier))
                 (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
             if script.source is not None:
                 path = self.path / "source" / f"{script.name}.py"

@@ -1,34 +1,44 @@
 """--push-to-hub."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
 
 import huggingface_hub
 
-from plainrlhf import console
+from plainrlhf import console, data
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _model_card, _safe_writes
+from plainrlhf.runtime._flags import Flags
+from plainrlhf.runtime._overwriting import Json
 
 
-def check_repo(repo: str, may_be_public: bool) -> None:
-    """Before training: is the user logged in, and would the model be as private as they think?"""
+def check_repo(flags: Flags, earlier: Json | None) -> None:
+    """Before training: is the user logged in, and may the model go there?"""
+    repo = str(flags.push_to_hub)
     api = huggingface_hub.HfApi()
     try:
         huggingface_hub.utils.validate_repo_id(repo)
         user = api.whoami()["name"]
-        is_refused = not may_be_public and _is_public(api, repo if "/" in repo else f"{user}/{repo}")
+        objection = _objection(api, repo if "/" in repo else f"{user}/{repo}", flags, earlier or {})
     except Exception as error:  # no token, a refused token, or no network
         raise UserError(f"--push-to-hub {repo}: {console.first_line(error)} Log in with `hf auth login`.") from None
-    if is_refused:
-        raise UserError(f"--push-to-hub {repo}: that repository is public. Add --hub-public, or name another.")
+    if objection:
+        raise UserError(f"--push-to-hub {repo}: {objection}, or name another.")
 
 
-def _is_public(api: huggingface_hub.HfApi, repo: str) -> bool:
+def _objection(api: huggingface_hub.HfApi, repo: str, flags: Flags, record: Json) -> str:
     try:
-        return not api.model_info(repo).private
+        is_public = not api.model_info(repo).private
     except huggingface_hub.errors.RepositoryNotFoundError:
-        return False
+        return ""
+    if is_public and not flags.hub_public:
+        return "that repository is public. Add --hub-public"
+    may_replace = flags.hub_replace or record.get("pushed_to") == flags.push_to_hub
+    if not may_replace and any(re.fullmatch(_safe_writes.MODEL_FILE, name) for name in api.list_repo_files(repo)):
+        return "that repository holds another model. Add --hub-replace to delete it"
+    return ""
 
 
 def _has_their_card(api: huggingface_hub.HfApi, repo: str) -> bool:
@@ -36,13 +46,18 @@ def _has_their_card(api: huggingface_hub.HfApi, repo: str) -> bool:
         return not _model_card.is_ours(Path(api.hf_hub_download(repo, "README.md", cache_dir=scratch)))
 
 
-def push(folder: Path, files: list[str], repo: str, public: bool) -> None:
-    files = [name for name in files if (folder / name).exists()]
+def push(folder: Path, record: Json, flags: Flags) -> None:
+    repo = str(flags.push_to_hub)
+    files = [name for name in record["model_files"] if (folder / name).exists()]
+    if (folder / "adapter").is_dir() and os.path.isabs(
+        data.base_model(str(folder / "adapter")) or ""
+    ):  # it is of no use to others, and names a path
+        files = [name for name in files if not name.startswith("adapter/")]
     try:
         api = huggingface_hub.HfApi()
-        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
-        if not public and _is_public(api, repo):  # it may have become so during the training
-            raise UserError("it is public, and --hub-public is not given")
+        repo = api.create_repo(repo, private=not flags.hub_public, exist_ok=True).repo_id
+        if objection := _objection(api, repo, flags, record):  # it may have changed during the training
+            raise UserError(objection)
         there = api.list_repo_files(repo)
         if "README.md" in there and _has_their_card(api, repo):
             console.say(f"The README.md of {repo} is not as we wrote it, so it stays as it is.")

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,11 +28,19 @@ class Log:
         self._folder = folder
         self._files = FILES if writes else ()
         self._tracker: Tracker | None = None
+        self._board: Any = None
         self._prefix = ""
         self.discard()
 
-    def open(self, sizes: dict[str, int], tracker: Tracker | None) -> None:
-        """Go on from the sizes that a checkpoint noted, and so forget what was logged after it."""
+    def open(self, sizes: dict[str, int], tracker: Tracker | None, board_step: int | None) -> None:
+        """Go on from the sizes that a checkpoint noted, and so forget what was logged after it.
+
+        With `board_step`, TensorBoard gets the metrics too, and forgets its own from that step on.
+        """
+        if board_step is not None and self._files:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(self._folder / "tensorboard"), purge_step=board_step)
         self._tracker = tracker
         for name in self._files:
             with _safe_writes.explained(self._folder):
@@ -75,6 +84,8 @@ class Log:
             self._append(_METRICS, [line])
         if self._files and self._samples:
             self._append(_SAMPLES, self._samples)
+        for name, value in self.pending().items() if self._board else ():
+            self._board.add_scalar(name, math.nan if value is None else value, step)
         if self._tracker and (self._values or self._samples):
             self._tracker.log(line, self._samples)
         self.discard()
@@ -94,6 +105,8 @@ class Log:
         return {path.name: path.stat().st_size for path in paths}
 
     def close(self) -> None:
+        if self._board:
+            self._board.close()
         if self._tracker:
             self._tracker.finish()
 

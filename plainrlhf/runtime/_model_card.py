@@ -12,6 +12,7 @@ from plainrlhf.runtime._overwriting import Json
 
 _OURS = r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
 _OURS += r"Trained with `.*` from plainrlhf\.\n\n```json\n[^`]*```\n"
+_OURS += r"(\nIn transformers, .* this adapter .*`\.\n)?"
 
 
 def _without_paths(value: object, is_path: bool = False) -> object:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 from torch import Tensor
 
 from plainrlhf import console, data, models
@@ -13,6 +14,7 @@ from plainrlhf.parallel import Workers
 from plainrlhf.runtime import _curves, _model_card, _overwriting, _safe_writes, _weights
 from plainrlhf.runtime._folder import Folder
 
+_ADAPTER = "adapter"
 _CARD = "README.md"
 
 
@@ -28,10 +30,13 @@ class Outputs:
         self._path = folder.path
         self._flags = flags
         self._workers = workers
+        is_adapter = hasattr(model.hf, "peft_config")
+        self.merges = flags.merge_lora or (
+            is_adapter and not flags.adapter_only and not models.stands_alone(model, flags)
+        )
 
     def whole(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        scratch = self._path if self._workers.flags.fsdp else None
-        return _weights.whole(tensors, self._workers.is_main, scratch)
+        return _weights.whole(tensors, self._workers.is_main, self._path) if self._workers.flags.fsdp else tensors
 
     def whole_weights(self) -> dict[str, Tensor] | None:
         """None where the model's own are whole."""
@@ -58,9 +63,16 @@ class Outputs:
         trained = sum(weight.numel() for weight in self.model.parameters() if weight.requires_grad)
         checkpoint = 16 * trained  # in fp32: the model, the weights again, and Adam's two moments
         model = 4 * trained
-        if self._flags.merge_lora:
-            model = 4 * sum(weight.numel() for weight in self.model.parameters())
         free = shutil.disk_usage(self._path).free
+        merged = 4 * sum(getattr(each, "quant_state", each).shape.numel() for each in self.model.parameters())
+        room = min(free - model - checkpoints * checkpoint, psutil.virtual_memory().total / 1.5)
+        if self.merges and not self._flags.merge_lora and merged > room:
+            self.merges = False
+            console.warn(
+                f"stock tools cannot use this adapter alone, and the merged model's {merged / 1e9:.1f} GB do not fit "
+                "the disk or the memory. Only the adapter will be saved: merge it elsewhere, with `plainrlhf merge`."
+            )
+        model += merged * self.merges
         message = f"--output-dir {self._path} has {free / 1e9:.2f} GB free. The model needs {model / 1e9:.2f}"
         if free < model:
             raise UserError(f"{message}. Free some space.")
@@ -85,13 +97,7 @@ class Outputs:
         if not self._workers.is_main:
             return
         with _safe_writes.staging(self._path) as stage:
-            self.write_model(weights, stage)
-            if self._flags.merge_lora:
-                try:
-                    _weights.merge_adapter(self.model, stage, self._flags.trust_remote_code, self._save)
-                except UserError as error:
-                    console.warn(f"{error} The adapter is saved instead.")
-
+            self._write_final_model(weights, stage)
             (stage / _CARD).unlink(missing_ok=True)  # peft's own
             written = dict(self._folder.record["written"])
             theirs = []
@@ -108,6 +114,19 @@ class Outputs:
             new = _safe_writes.make_way(stage, written, outdated)
             self._folder.write_record(written=written | new, model_files=[*theirs, *new])
             _safe_writes.move_in(stage, new)
+
+    def _write_final_model(self, weights: dict[str, Tensor] | None, stage: Path) -> None:
+        if self.merges:
+            (stage / _ADAPTER).mkdir()
+            self.write_model(weights, stage / _ADAPTER)
+            (stage / _ADAPTER / _CARD).unlink(missing_ok=True)  # peft's own, which names the base by its path
+            try:
+                trusted = self._flags.trust_remote_code
+                return _weights.write_merged(stage / _ADAPTER, stage, self.model.tokenizer, trusted, self._save)
+            except UserError as error:
+                console.warn(f"{error} The adapter is saved instead.")
+                shutil.rmtree(stage / _ADAPTER)
+        self.write_model(weights, stage)
 
     def _has_their_card(self) -> bool:
         record = self._folder.record
@@ -127,3 +146,18 @@ def _optional(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # whatever it is, it must not cost the model
         console.warn(f"could not write {what} ({console.first_line(error)}).")
+
+
+def merge(adapter: str, output: Path, trust_remote_code: bool) -> None:
+    """`plainrlhf merge`: write a finished adapter's merged model to a new folder."""
+    tokenizer = data.load_tokenizer(adapter, "ADAPTER", trust_remote_code=trust_remote_code)
+    if not (Path(adapter).is_dir() and data.base_model(adapter)):
+        raise UserError(f"{adapter} is no adapter's folder. A model that is already merged can be used as it is.")
+    if output.is_file() or any(output.glob("*")):
+        raise UserError(f"{output} is not empty. Name a new folder.")
+    with _safe_writes.explained(output, "Name another folder."):
+        output.mkdir(parents=True, exist_ok=True)
+    with _safe_writes.staging(output, "Free some space, and repeat the command.") as stage:
+        _weights.write_merged(Path(adapter), stage, tokenizer, trust_remote_code, save=None)
+        _safe_writes.move_in(stage, _overwriting.files_in(stage))
+    console.say(f"model: {output}")

@@ -53,6 +53,8 @@ class TrainingRun:
         plan: models.Plan | None = None,
     ) -> None:
         _flags.check(flags, model_flags, bool(evals))
+        if flags.push_to_hub and not flags.dry_run:
+            _hub.check_repo(flags, _run_json.read(Path(flags.output_dir or "").expanduser()) if flags.resume else None)
         for name, value in _run_json.automatic_defaults(config).items():
             console.say(f"{console.flag_name(name)} is {value:g}, its default with these flags.")
         if len(set(workers.gather(batches.train.fingerprint))) > 1:
@@ -61,6 +63,7 @@ class TrainingRun:
             )
         script = _calling_script(algorithm)
         self.folder = _folder.made(flags.output_dir, script.name, workers)
+        self.total_steps = batches.total_steps
         if flags.dry_run:
             if workers.is_main:
                 batches.train.preview(self.folder)
@@ -68,6 +71,10 @@ class TrainingRun:
                 plan.check(model_flags, batches.train, batches.size, workers)
             sys.exit(0)
 
+        logs = [(self.folder / name).resolve() for name in _log.FILES]
+        for file in (file for each in (batches.train, *evals.values()) for file in each.files):
+            if file.resolve() in logs:
+                raise UserError(f"This run would overwrite its own data, {file}. Choose another --output-dir.")
         batches.train.tokenizer.format = "chat" if batches.train.is_chat else "plain"
         self.flags = flags
         self._script = script
@@ -79,12 +86,17 @@ class TrainingRun:
         found = self._folder.claim(_run_json.describe(algorithm, script, config, batches, evals), flags.resume, batches)
         if found.is_done:
             console.say(f"{self.folder} is already finished.")
+            self._folder.record = _run_json.read(self.folder) or found.record
             self._push()
             sys.exit(0)
 
-        self.total_steps: int = found.record["total_steps"]
+        self.total_steps = found.record["total_steps"]
         batches.max_steps = self.total_steps
         self._resumed = found.checkpoint
+        if model_flags.lora_rank or data.base_model(model_flags.model):
+            tokenizer = batches.train.tokenizer
+            tokenizer.added_ids_in_data = batches.train.added_ids
+            tokenizer.resumed_rows = found.checkpoint and models.trained_rows(found.checkpoint.path)
         self._progress = Progress(found.checkpoint)
         self._spare_rows = batches.spare_rows(self._progress.at.drawn)
         self._signals = Signals(workers)
@@ -137,7 +149,8 @@ class TrainingRun:
             self._folder.write_record(inputs=inputs)
             self._folder.keep_origins(self._script, self._batches.train, bool(self._resumed))
         tracker = _tracking.Tracker(self.folder, record) if self.flags.track and workers.is_main else None
-        self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker)
+        board_step = self.step + bool(self._resumed) if self.flags.tensorboard else None
+        self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker, board_step)
 
     def __enter__(self) -> TrainingRun:
         """The training loop is `stoppable`, and then the run finishes."""
@@ -353,7 +366,9 @@ class TrainingRun:
         """Save the model, its tokenizer and its model card, then a last checkpoint, and upload the model if asked."""
         self.report()
         with self._signals.caught():  # a signal must not cost the steps since the last checkpoint
-            if self._model_flags.merge_lora:  # a merge may run out of memory, and an adapter's checkpoint is small
+            if self._workers.gather(self._outputs.merges)[
+                0
+            ]:  # a merge may run out of memory, and an adapter's checkpoint is small
                 self._save_last_step()
             try:
                 self._fail_if_hopeless(is_over=True)
@@ -374,7 +389,8 @@ class TrainingRun:
 
     def _push(self) -> None:
         if self.flags.push_to_hub and self._workers.is_main:
-            _hub.push(self.folder, self._folder.record["model_files"], self.flags.push_to_hub, self.flags.hub_public)
+            _hub.push(self.folder, self._folder.record, self.flags)
+            self._folder.write_record(pushed_to=self.flags.push_to_hub)
 
 
 def begin(

@@ -14,8 +14,6 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from plainrlhf import _migrations, console, data
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _safe_writes
@@ -30,7 +28,8 @@ _FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track"
 _FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
 _FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
 _FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding", "columns", "row_fn"}
-_FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sample_tokens"}
+_FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sample_tokens", "tensorboard"}
+_FREE_FLAGS |= {"adapter_only", "hub_replace", "vllm_url", "vllm_sync_dir", "vllm_timeout"}
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 _version = functools.cache(importlib.metadata.version)
 
@@ -90,7 +89,7 @@ def with_earlier_defaults(config: _Config, flags: Flags | None = None) -> _Confi
     if not (flags.resume and flags.output_dir and (record := earlier(folder))):
         return config
     stored = record["flags"]
-    kept = {}
+    kept = {name: stored[name] for name in stored if getattr(config, name, None) is console.AUTO}
     for name in sorted(set(record["at_default"]).intersection(_at_default(config)) - _FREE_FLAGS):
         default = getattr(config, name)
         if stored[name] != _as_stored(default):
@@ -124,7 +123,6 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
         "eval_data": [each.fingerprint for each in evals.values()],
-        "eval_prompts": [hashlib.sha256(np.unique(each.questions).tobytes()).hexdigest() for each in evals.values()],
         "template_date": day and day.isoformat(),
         "total_steps": batches.total_steps,
         "versions": {name: _version(name) for name in _LIBRARIES},
@@ -164,7 +162,8 @@ def _as_absolute(value: object, record: Json) -> object:
 
 def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_same_data: bool) -> None:
     """Refuse a command that would change the run. Unless it asks for another length, `record` gets the earlier one."""
-    if earlier["algorithm"] != record["algorithm"]:
+    is_same_script = earlier["script"] == record["script"] or earlier.get("source") == record["source"]
+    if earlier["algorithm"] != record["algorithm"] or not (is_same_script or "source" not in earlier):
         raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
     before = earlier["flags"]
     changed = _changed_flags(earlier, record)

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model for `from_pretrained`
 MODEL_FILE = r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 MODEL_FILE += r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model"
+MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model|adapter_base\.json"
 _BESIDE_A_MODEL = r"state\.safetensors|README\.md|\w*processor_config\.json"
 _RESUME_ADVICE = "Earlier checkpoints are intact: free some space, and repeat the command with --resume."
 

@@ -1,16 +1,18 @@
 """Tensors to files: gathered from their shards, and written as stock `from_pretrained` reads them."""
 
 import functools
+import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 from torch import Tensor
 
-from plainrlhf import models, parallel
+from plainrlhf import data, models, parallel
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _safe_writes
 
@@ -18,10 +20,10 @@ Save = Callable[[Any, Any, Path], None]  # as common.save_model
 _SMALL = 2**16  # bytes
 
 
-def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path | None) -> dict[str, Tensor]:
+def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path) -> dict[str, Tensor]:
     """Tensors on the CPU, gathered one at a time if they are sharded. Every process must call it; one keeps them.
 
-    With `scratch`, each waits in a file there, since all of them may not fit in memory.
+    Each waits in a file in `scratch`, since all of them may not fit in memory.
     """
     gathered: dict[int, Tensor] = {}  # by identity, so that tied weights stay tied
     for tensor in tensors.values():
@@ -31,11 +33,11 @@ def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path | None) -> dict[
     return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _mapped(tensor: Tensor, folder: Path | None) -> Tensor:
-    if not folder or tensor.nbytes < _SMALL:
+def _mapped(tensor: Tensor, folder: Path) -> Tensor:
+    if tensor.nbytes < _SMALL:
         return tensor
     with _safe_writes.explained(folder), tempfile.NamedTemporaryFile(dir=folder, prefix=".") as file:
-        file.write(tensor.flatten().view(torch.uint8).numpy().data)
+        file.write(_as_bytes(tensor))
         file.flush()
         # The mapping outlives the file's name.
         return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
@@ -46,7 +48,7 @@ def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: 
     trained = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
     if not all((weights or trained)[name].isfinite().all() for name in trained):
         raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
-    options: dict[str, object] = {"state_dict": weights}
+    options: dict[str, object] = {"state_dict": weights, "max_shard_size": "2GB"}  # each is on the host at once
     if hasattr(model.hf, "peft_config"):
         if isinstance(model, models.Policy):  # which holds the stop ids
             model.core.generation_config.save_pretrained(folder)
@@ -58,11 +60,14 @@ def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: 
         _save(model.hf, model.tokenizer.hf, folder, save)
     finally:
         del vars(model.hf)["save_pretrained"]
-    if not model.hf.is_text_part:
-        for name, content in model.tokenizer.processor_files.items():
-            (folder / name).write_bytes(content)
-    elif (adapter := folder / "adapter_model.safetensors").exists():
-        _add_other_names(adapter)
+    if not hasattr(model.hf, "peft_config"):
+        _add_other_parts(model.hf, model.tokenizer, folder)
+        return
+    if model.hf.has_rounded_base:
+        (folder / models.BASE_FILE).write_text(json.dumps({"load_in_4bit": True}))
+    if model.hf.is_text_part:
+        _add_other_names(folder / "adapter_model.safetensors")
+    _add_processor(model.tokenizer, folder)
 
 
 def _save(model: Any, tokenizer: Any, folder: Path, save: Save | None) -> None:
@@ -81,20 +86,59 @@ def _add_other_names(adapter: Path) -> None:
     safetensors.torch.save_file(tensors | twins, adapter, {"format": "pt"})
 
 
-def merge_adapter(model: models.Model, folder: Path, trust_remote_code: bool, save: Save | None) -> None:
-    """Replace the adapter that was saved in `folder` with the merged model."""
-    merged = models.merged(folder, model.tokenizer, model.hf, trust_remote_code)
-    for path in folder.glob("adapter_*"):
+def write_merged(adapter: Path, folder: Path, tokenizer: data.Tokenizer, trusted: bool, save: Save | None) -> None:
+    merged = models.merged(adapter, tokenizer, trusted)
+    _save(merged, tokenizer.hf, folder, save)
+    _add_other_parts(merged, tokenizer, folder)
+
+
+def _add_processor(tokenizer: data.Tokenizer, folder: Path) -> None:
+    for name, content in tokenizer.processor_files.items():
+        (folder / name).write_bytes(content)
+
+
+def _add_other_parts(model: Any, tokenizer: data.Tokenizer, folder: Path) -> None:
+    """Where only the language model was loaded, put its saved weights back among the others, under their own names."""
+    _add_processor(tokenizer, folder)
+    if not (model.is_text_part and model.can_generate()):
+        return
+    original = Path(transformers.utils.cached_file(model.name_or_path, "config.json"))
+    ours = sorted(folder.glob("*.safetensors"))
+    tensors = _read_mapped(original.parent.glob("model*.safetensors"))
+    own_names = {name.replace("language_model.", ""): name for name in tensors}
+    for name, tensor in _read_mapped(ours).items():
+        tensors[own_names.get(name.replace("language_model.", ""), name)] = tensor
+    write_tensors(tensors, folder / "whole")
+    for path in [*ours, *folder.glob("*.safetensors.index.json")]:
         path.unlink()
-    _save(merged, model.tokenizer.hf, folder, save)
+    (folder / "whole").rename(folder / "model.safetensors")
+
+    text = json.loads((folder / "config.json").read_text("utf-8"))
+    text.pop("architectures")
+    config = json.loads(original.read_text("utf-8")) | {key: text[key] for key in ("dtype", "tie_word_embeddings")}
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": text}, indent=2))
+
+
+def _read_mapped(paths: Iterable[Path]) -> dict[str, Tensor]:
+    return {name: tensor for path in paths for name, tensor in safetensors.torch.load_file(path).items()}
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors refuses shared memory, such as the one table of an 8-bit optimizer, so that is copied."""
-    apart = {}
-    storages = set()
+    """A safetensors file, with one tensor on the host at a time. The library's writer wants them all there at once."""
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
     for name, tensor in tensors.items():
-        storage = tensor.untyped_storage().data_ptr()
-        apart[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    safetensors.torch.save_file(apart, path)
+        kind = str(tensor.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
+        header[name] = {"dtype": kind.upper(), "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    spelled = json.dumps(header).encode()
+    spelled += b" " * (-len(spelled) % 8)
+    with path.open("wb") as file:
+        file.write(len(spelled).to_bytes(8, "little") + spelled)
+        for tensor in tensors.values():
+            file.write(_as_bytes(tensor))
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data

@@ -9,7 +9,7 @@ A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` ch
 `Episodes` keeps their tokens meanwhile.
 """
 
-from plainrlhf.scoring._conversions import Ids, as_episodes, as_scores
+from plainrlhf.scoring._conversions import FAILED, Ids, as_episodes, as_scores
 from plainrlhf.scoring._dry_run import check, check_environment, load_functions
 from plainrlhf.scoring._environments import EnvironmentFlags, Environments
 from plainrlhf.scoring._episodes import Episode, Episodes
@@ -17,6 +17,7 @@ from plainrlhf.scoring._functions import Flags, Functions
 from plainrlhf.scoring._rewards import Rewards, completion
 
 __all__ = [
+    "FAILED",
     "EnvironmentFlags",
     "Environments",
     "Episode",

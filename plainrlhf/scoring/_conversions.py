@@ -13,6 +13,7 @@ from plainrlhf.parallel import Workers
 from plainrlhf.records import Tokens
 
 Ids = list[int] | Tensor
+FAILED = "the reward failed"  # in the place of a score: the episode is left out, whatever other rewards give it
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -36,6 +37,8 @@ def as_score(value: Any, name: str, allow_none: bool) -> float:
         if len(value.shape) > 1 or math.prod(value.shape) != 1:
             raise ValueError(f"{name} has the shape {tuple(value.shape)}, and must be a single number")
         value = value.item()
+    if allow_none and value is FAILED:
+        return -math.inf
     if allow_none and (value is None or value != value):
         return math.nan
     if not isinstance(value, numbers.Real) or not -_LARGEST <= cast(float, value) <= _LARGEST:

@@ -5,7 +5,6 @@ import functools
 import io
 import itertools
 import math
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,10 +21,9 @@ from plainrlhf.scoring._functions import Functions
 
 _ROWS = 4
 _OURS = {"prompts", "prompt_texts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
-_SOLUTION = re.compile("solution|answer|completion|chosen|response|output|ground_truth|target", re.IGNORECASE)
 _EMPTY = "empty"
 _REPEATED = "the prompt repeated"
-_ANOTHERS = "another row's answer"
+_YOURS = "--try-answer"
 
 Score = Callable[[list[list[int]]], Tensor]  # from one row's responses to their scores: (rewards, responses)
 
@@ -33,12 +31,24 @@ Score = Callable[[list[list[int]]], Tensor]  # from one row's responses to their
 def load_functions(config: Any, train: data.Dataset, evals: dict[str, data.Dataset], workers: Workers) -> Functions:
     """The reward functions that a script's flags name, imported and checked against the data."""
     functions = Functions(config.rewards, workers)
-    check(functions, [train, *evals.values()], workers, config.run.dry_run, getattr(config, "group_size", 1))
+    check(
+        functions,
+        [train, *evals.values()],
+        workers,
+        config.run.dry_run,
+        getattr(config, "group_size", 1),
+        config.run.try_answer,
+    )
     return functions
 
 
 def check(
-    functions: Functions, datasets: list[data.Dataset], workers: Workers, calls_them: bool, group_size: int = 1
+    functions: Functions,
+    datasets: list[data.Dataset],
+    workers: Workers,
+    calls_them: bool,
+    group_size: int = 1,
+    answer: str | None = None,
 ) -> None:
     """Each set must have the columns that they ask for. If it `calls_them`, it shows what stock answers earn."""
     needs = {label: names - _OURS for label, names in functions.needs().items()}
@@ -54,7 +64,7 @@ def check(
             for where, prompt in rows:
                 score = functools.partial(_function_scores, functions, dataset.tokenizer, group_size, prompt)
                 trials.append(_Trial(where, _as_text(prompt.text), prompt.columns, score))
-            _try_stock_answers(trials, functions.names[-len(needs) :], functions.columns, dataset)
+            _try_stock_answers(trials, functions.names[-len(needs) :], answer, dataset)
 
 
 def _function_scores(
@@ -69,7 +79,11 @@ def _function_scores(
 
 
 def check_environment(
-    environments: Environments, datasets: list[data.Dataset], workers: Workers, calls_it: bool
+    environments: Environments,
+    datasets: list[data.Dataset],
+    workers: Workers,
+    calls_it: bool,
+    answer: str | None = None,
 ) -> None:
     """The same, where a stock answer is an episode's first response."""
     for dataset in datasets:
@@ -80,7 +94,7 @@ def check_environment(
             for where, row in rows:
                 asked = dataset.tokenizer.decode(environments.opening(row).ids, special=False)
                 trials.append(_Trial(where, asked, row, functools.partial(environments.first_rewards, row)))
-            _try_stock_answers(trials, ["the first turn"], set(), dataset)
+            _try_stock_answers(trials, ["the first turn"], answer, dataset)
 
 
 def _check_columns(label: str, needed: set[str], dataset: data.Dataset, first_row: Columns) -> None:
@@ -107,18 +121,17 @@ def _as_text(value: object) -> str:
     return str(value) if type(value) in (str, int, float) else ""
 
 
-def _try_stock_answers(trials: list[_Trial], rewards: list[str], needed: set[str], dataset: data.Dataset) -> None:
+def _try_stock_answers(trials: list[_Trial], rewards: list[str], right: str | None, dataset: data.Dataset) -> None:
+    """In `right`, the user's own answer, {name} stands for the row's column of that name."""
     columns = list(dict.fromkeys(name for each in trials for name, value in each.columns.items() if _as_text(value)))
-    solutions = [name for name in columns if name in needed or _SOLUTION.search(name)]
-    kinds = [_EMPTY, _REPEATED, *(f"its own {name}" for name in columns)]
-    has_another = bool(solutions) and len(trials) > 1
-
     scores = []
-    for trial, another in zip(trials, trials[1:] + trials[:1], strict=True):
-        texts = ["", trial.prompt, *(_as_text(trial.columns.get(name)) for name in columns)]
-        answers = dict(zip(kinds, texts, strict=True))
-        if has_another:
-            answers[_ANOTHERS] = _as_text(another.columns.get(solutions[0]))
+    for trial in trials:
+        own = {name: _as_text(trial.columns.get(name)) for name in columns}
+        answers = {_EMPTY: "", _REPEATED: trial.prompt} | {f"its own {name}": text for name, text in own.items()}
+        if right is not None:
+            answers[_YOURS] = right
+            for name, text in own.items():
+                answers[_YOURS] = answers[_YOURS].replace(f"{{{name}}}", text)
         scores.append(_scored(trial, answers, dataset.tokenizer))
     table = torch.stack(scores)  # (rows, rewards, answers)
 
@@ -128,10 +141,14 @@ def _try_stock_answers(trials: list[_Trial], rewards: list[str], needed: set[str
     ]
     console.say(f"--- mean rewards for stock answers to {len(trials)} rows, starting at {trials[0].where}")
     console.say(console.aligned(lines))
-    for reward, own in zip(rewards, table.unbind(1), strict=True):
-        means = dict(zip(answers, own.nanmean(0).nan_to_num(-math.inf).tolist(), strict=True))
-        if doubt := _doubt(own, means, solutions):
-            console.warn(f"{reward}: {doubt}")
+    for reward, means in zip(rewards, table.nanmean(0).nan_to_num(-math.inf).tolist(), strict=True):
+        empty, repeated, *_ = means
+        if right is not None and means[-1] <= max(empty, repeated):
+            console.warn(f"{reward}: --try-answer does no better than an empty answer or the prompt repeated.")
+        elif empty > max(means[1:]):
+            console.warn(f"{reward}: the empty answer wins, so the model may learn to say nothing.")
+        elif len(set(means)) == 1:
+            console.say(f"{reward} gives these answers the same. To try a right one: --try-answer 'It is {{COLUMN}}.'")
 
 
 def _scored(trial: _Trial, answers: dict[str, str], tokenizer: data.Tokenizer) -> Tensor:
@@ -146,17 +163,3 @@ def _scored(trial: _Trial, answers: dict[str, str], tokenizer: data.Tokenizer) -
             except StepError:
                 raise UserError(f'{trial.where}, with the answer "{kind}": {failure}') from None
         raise UserError(f"{trial.where}: {failure}") from None
-
-
-def _doubt(scores: Tensor, means: dict[str, float], solutions: list[str]) -> str:
-    """`scores` are one reward's: (rows, answers)."""
-    if scores.isnan().all():
-        return "it applies to none of these answers."
-    if all(len(row[row.isfinite()].unique()) <= 1 for row in scores):
-        return "every answer gets the same score, which teaches nothing."
-    if means[_EMPTY] == max(means.values()):
-        return "the empty answer wins, so the model may learn to say nothing."
-    wrong = max(means[kind] for kind in (_EMPTY, _REPEATED, _ANOTHERS) if kind in means)
-    if solutions and max(means[f"its own {name}"] for name in solutions) <= wrong:
-        return f"the row's own {' or '.join(solutions)} does not win."
-    return ""

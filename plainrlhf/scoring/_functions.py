@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ class Flags:
     """The label whose logit is the reward, for a classifier with several."""
     reward_probability: bool = False
     """Take the model's probability of the label instead of its logit, so that no answer can earn more than 1."""
+    reward_input: Literal["pair", "joined"] | None = None
+    """Give the model the prompt and the answer as two texts or one. Two if it is another's encoder with one label."""
     reward_fn: list[str] = field(default_factory=list)
     """Functions, as FILE.py:NAME. Each gets prompts, completions, completion_ids and the other columns by keyword."""
     reward_weights: list[float] = field(default_factory=list)
@@ -42,8 +45,8 @@ class Functions:
             names.insert(0, "model")
         if not names:
             raise UserError("There is no reward. Add --reward-model MODEL or --reward-fn FILE.py:NAME.")
-        if (flags.reward_label or flags.reward_probability) and not flags.reward_model:
-            raise UserError("--reward-label and --reward-probability need --reward-model.")
+        if (flags.reward_label or flags.reward_probability or flags.reward_input) and not flags.reward_model:
+            raise UserError("--reward-label, --reward-probability and --reward-input need --reward-model.")
         if flags.reward_timeout and not flags.reward_fn:
             raise UserError("--reward-timeout needs --reward-fn.")
         if len(flags.reward_weights) not in (0, len(names)) or not torch.tensor(flags.reward_weights).isfinite().all():

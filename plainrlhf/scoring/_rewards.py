@@ -60,13 +60,15 @@ class Rewards:
         self._extras: list[tuple[list[int], Columns]] = []  # of the last batch's responses
         self._model = None
         if name := flags.reward_model:
-            self._model = workers.prepare(models.load_reward_model(name, flags.reward_label, model_flags, workers))
+            as_pair = None if flags.reward_input is None else flags.reward_input == "pair"
+            model = models.load_reward_model(name, flags.reward_label, model_flags, workers, as_pair=as_pair)
+            self._model = workers.prepare(model)
             self._model.gives_probability = flags.reward_probability
 
     def __call__(
         self, prompts: Sequence[Prompt], responses: list[list[int]], progress: Mapping[str, object] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weighted sum, (N,) with NaN where no reward applies, and for the log each reward alone."""
+        """The weighted sum, (N,) with NaN where no reward applies or one failed, and each reward alone."""
         scores = []
         if self._model:
             scores.append(self._ask_model(self._model, prompts, responses))
@@ -83,11 +85,13 @@ class Rewards:
         reply = replies[asker]
 
         table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
+        has_failed = table.isinf().any(1)
+        table[table.isinf()] = math.nan
         self._extras = [
             (response, extra | dict(zip(self.names, own, strict=True)))
             for response, extra, own in zip(responses, reply.extras, table.tolist(), strict=True)
         ]
-        total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1), math.nan)
+        total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1) | has_failed, math.nan)
         logged = {name: torch.tensor(values) for name, values in reply.metrics.items()}
         return total, dict(zip(self.names, table.T, strict=True)) | logged
 

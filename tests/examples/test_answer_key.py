@@ -31,8 +31,8 @@ MISTAKES = {
 }
 
 
-def share(algorithm, script=None):
-    table, module = answer_key.Table(algorithm, "length", longest=2), importlib.import_module(script or algorithm)
+def share(algorithm, script=None, layout="chats"):
+    table, module = answer_key.Table(algorithm, "length", 2, layout), importlib.import_module(script or algorithm)
     words = answer_key.prepare(table, Path("key"), seed=0) + QUICK[algorithm].split()
     module.main(console.parse(module.Config, words))
     return answer_key.grade(table, Path("key")).share
@@ -41,6 +41,16 @@ def share(algorithm, script=None):
 @pytest.mark.parametrize("algorithm", answer_key.FLAGS)
 def test_a_script_takes_nearly_all_of_the_possible_gain(algorithm):
     assert 0.87 < share(algorithm) <= 1
+
+
+@pytest.mark.parametrize("layout", ["strings", "ids"])
+def test_dpo_does_so_in_any_layout(layout):
+    assert 0.87 < share("dpo", layout=layout) <= 1
+
+
+def test_ppos_critic_learns_the_true_values():
+    share("ppo")
+    assert answer_key.grade_critic(answer_key.Table("ppo", "length", 2), Path("key")).share > 0.6
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import common
 from common import Tokens
 from plainrlhf import models, parallel, runtime
-from plainrlhf.models import Sampling, _attention, _fast_path_checks, _fast_sampler, _head, _plain_sampler
+from plainrlhf.models import Sampling, _attention, _fast_sampler, _head, _plain_sampler
 
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
 import counts
@@ -156,9 +156,6 @@ def test_nothing_is_compiled_twice_or_in_vain(script, flags, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr(_head, "compiled", functools.cache(_head.compiled.__wrapped__))
     monkeypatch.setattr(runtime.TrainingRun, "seed", lambda run, step: steps.append(step) or seed(run, step))
-    monkeypatch.setattr(
-        _fast_path_checks, "_PROMPTS", [[3, 4, 5], [3, 4, 5], [7], [7]]
-    )  # a lone sequence has graphs of its own
     lines = kit.train(script, torch_compile="on", **flags)
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
     assert [used - {0} for _, used in graphs] == [{1, 2}] * len(graphs)

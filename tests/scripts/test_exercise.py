@@ -83,7 +83,8 @@ def test_each_usual_mistake_still_applies_and_gets_its_own_advice(name):
     script = exercise.load(kit.ROOT / f"{task.script}.py")
     for mistake in task.mistakes:
         assert exercise.faults_of(exercise.with_mistakes(task, script, (mistake,)), task)[-1:] == [mistake.advice]
-    for two, case in itertools.product(itertools.combinations(task.mistakes, 2), task.cases.values()):
+    for two, make in itertools.product(itertools.combinations(task.mistakes, 2), task.cases.values()):
+        case = make(exercise.Draw(2, 3))
         assert exercise.results_of(exercise.with_mistakes(task, script, two), case, task, script)
 
 
@@ -96,6 +97,11 @@ def test_each_usual_mistake_still_applies_and_gets_its_own_advice(name):
         ("dpo-loss", [("bad - good", "bad - good.detach()")], ["gradient"]),
         ("gae", [("values = values * mask", "")], ["mask is missing"]),
         ("gae", [("values = values * mask", "values *= mask")], ["in place"]),
+        ("dpo-loss", [("bad - good", "bad.detach() - good")], ["gradient for rejected"]),
+        ("reward-loss", [("rejected - chosen", "rejected.detach() - chosen")], ["gradient for rejected"]),
+        ("kl-reward", [("- kl_coef *", "- (1 - kl_coef) *")], ["Not yet"]),
+        ("group-advantages", [("split(config.group_size)", "chunk(2)")], ["Not yet"]),
+        ("gae", [("values = values * mask", ""), ("return ", "return mask * ")], ["bootstrap from the padding"]),
         ("gae", [("return ", "")], ["yours is\nNone"]),
         ("kl-reward", [("- kl_coef * kl.where(mask, 0)", "+ kl_coef * kl")], ["sign is wrong", "mask is missing"]),
         ("group-advantages", [("group.nanmean()", "rewards.nanmean()")], ["whole batch's mean"]),
@@ -107,7 +113,13 @@ def test_each_usual_mistake_still_applies_and_gets_its_own_advice(name):
 def test_a_students_own_mistake_is_named(name, replacements, expected, capsys):
     answer(name, *replacements)
     printed = report(name, capsys)
-    assert all(words in printed for words in expected)
+    assert all(words in printed for words in expected), printed
+
+
+def test_the_paddings_gradient_has_no_say(capsys):
+    answer("sft-loss", ("row.sum()", "row[row != 0].sum()"))
+    exercise.check("sft-loss")
+    assert "Right." in capsys.readouterr().out
 
 
 def test_a_file_from_a_windows_editor_is_checked_alike(capsys):
