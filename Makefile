@@ -5,10 +5,10 @@ BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe test test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-sentiment figure-hacking figure-ppo figure-examples figure-recipe
+.PHONY: demo recipe frontier test test-real test-vllm test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe
 
 demo: .venv/installed
-	$(BIN)/python dpo.py --learning-rate 1e-4 --nll-weight 1 --num-samples 0 --save-every 0 --output-dir $(DEMO)
+	$(BIN)/python dpo.py --learning-rate 1e-4 --num-samples 0 --save-every 0 --output-dir $(DEMO)
 	$(BIN)/python compare.py --model HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO) --dataset examples/pairs_test.jsonl \
 		--reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english --reward-label POSITIVE \
 		--max-new-tokens 24 --output-dir $(DEMO)/report
@@ -16,11 +16,22 @@ demo: .venv/installed
 recipe: .venv/installed
 	$(BIN)/python examples/recipe.py
 
+# Ten minutes: make frontier FLAGS='--short --output-dir runs/frontier-short'
+frontier: .venv/installed
+	$(BIN)/python benchmarks/frontier.py $(FLAGS)
+
 test: .venv/installed-dev
 	PYTHONUTF8=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
+# These download small trained models.
+test-real: .venv/installed-dev
+	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/real
+
+test-vllm: .venv/installed-dev .venv-vllm/installed
+	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/vllm
+
 test-gpu: .venv/installed-dev
-	PLAINRLHF_TEST_GPU=1 $(BIN)/pytest -q tests/models/test_gpu.py
+	PLAINRLHF_TEST_GPU=1 PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/models/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,11 +53,8 @@ figure-answer-key: .venv/installed
 	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
 	cp $(DRAWN)/key/answer_key.png docs/figures/answer_key.png
 
-figure-results: figure-sentiment
+figure-results: .venv/installed
 	$(BIN)/python benchmarks/sums.py plot
-
-figure-sentiment: .venv/installed
-	$(BIN)/python benchmarks/sentiment.py plot
 
 figure-hacking: .venv/installed
 	$(BIN)/python examples/reward_hacking.py --output-dir $(DRAWN)/hacking
@@ -77,6 +85,9 @@ figure-recipe: .venv/installed
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -q -r requirements-dev.txt
 	touch $@
+
+.venv-vllm/installed:
+	tests/vllm/install.sh $(@D) $(PYTHON) $(TORCH)
 
 # The last TRL with PPO. If it cannot be installed, ppo.py is timed alone.
 .venv-trl-1.12/installed:

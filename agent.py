@@ -62,6 +62,8 @@ class Config:
     """A wider range upwards, which lets unlikely tokens grow."""
     loss_mean: Literal["token", "sequence"] = "token"
     """Weigh all sampled tokens alike, or all episodes alike."""
+    sampler_cap: Positive = 2.0
+    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
 
     # The optimizer
     batch_size: Count = 32
@@ -88,6 +90,7 @@ class Config:
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     environment: scoring.EnvironmentFlags = field(default_factory=scoring.EnvironmentFlags)
+    server: models.ServerFlags = field(default_factory=models.ServerFlags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
@@ -95,6 +98,11 @@ class Config:
         if self.learning_rate is AUTO:
             self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
         console.check_ranges(self)
+
+    @property
+    def samples_itself(self) -> bool:
+        """Then the sampler's log-probs are the policy's."""
+        return not self.server.vllm_url
 
     @property
     def is_one_update(self) -> bool:
@@ -156,6 +164,14 @@ def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """The paper's k3 (eq. 4): (B, T). Its gradient leaves out that a token changes the KL of those after it."""
     log_ratio = (ref_logprobs - logprobs).clamp(-20, 20)
     return log_ratio.exp() - 1 - log_ratio
+
+
+def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
+    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    sampled = models.sampled_logprobs(batch)
+    if config.samples_itself or sampled is None:
+        return torch.ones_like(logprobs)
+    return (logprobs - sampled).exp().clamp(max=config.sampler_cap)
 
 
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
@@ -248,7 +264,7 @@ def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tenso
     ref_logprobs = measure(reference, batch, config, workers) if reference else None
 
     logprobs = models.sampled_logprobs(batch)
-    if logprobs is None or not config.is_one_update:
+    if logprobs is None or not (config.is_one_update and config.samples_itself):
         logprobs = measure(policy, batch, config, workers)
 
     rewards = scores.clone()
@@ -269,13 +285,14 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     numbers = groups.unique()
     minibatches = min(config.num_minibatches, len(numbers))
     old_logprobs = experience.logprobs.clone()
+    corrections = sampler_weights(old_logprobs, batch, config)
 
     history = []
     for _ in range(config.ppo_epochs):
         for picked in numbers[torch.randperm(len(numbers))].tensor_split(minibatches):
             minibatch = torch.isin(groups, picked).nonzero()[:, 0].tolist()
             optimizer.zero_grad()
-            weights = token_weights(mask, minibatch, config)
+            weights = corrections * token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
@@ -296,6 +313,8 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
             history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    if not config.samples_itself:
+        metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
     if ref_logprobs is not None:
         metrics["kl"] = (old_logprobs - ref_logprobs).sum(1).mean().item()
     return metrics | {"entropy": -old_logprobs[mask].mean().item()}

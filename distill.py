@@ -66,6 +66,7 @@ class Config:
 
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
+    server: models.ServerFlags = field(default_factory=models.ServerFlags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
 

@@ -75,6 +75,8 @@ class Config:
     """Weigh all tokens alike, or all responses alike, or divide by --max-new-tokens whatever the lengths."""
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for each token's exact entropy."""
+    sampler_cap: Positive = 2.0
+    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
 
     # The optimizer
     batch_size: Count = 32
@@ -101,6 +103,7 @@ class Config:
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    server: models.ServerFlags = field(default_factory=models.ServerFlags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
@@ -110,6 +113,11 @@ class Config:
         if self.kl_coef is AUTO:  # a reward model can be fooled far from its data, and a check of the answer cannot
             self.kl_coef = 0.1 if self.rewards.reward_model else 0.0
         console.check_ranges(self)
+
+    @property
+    def samples_itself(self) -> bool:
+        """Then the sampler's log-probs are the policy's."""
+        return not self.server.vllm_url
 
     @property
     def is_one_update(self) -> bool:
@@ -193,6 +201,14 @@ def _entropy_for_the_log(logits: Tensor) -> Tensor:
     return _entropy(logits.detach())
 
 
+def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
+    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    sampled = models.sampled_logprobs(batch)
+    if config.samples_itself or sampled is None:
+        return torch.ones_like(logprobs)
+    return (logprobs - sampled).exp().clamp(max=config.sampler_cap)
+
+
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
@@ -274,7 +290,7 @@ def score(
 def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
     logprobs = models.sampled_logprobs(batch)
-    if not config.is_one_update or (logprobs is None and learner.reference):
+    if not (config.is_one_update and config.samples_itself) or (logprobs is None and learner.reference):
         logprobs = measure(learner.policy, batch, config, learner.workers)
 
     rewards = scores
@@ -297,6 +313,7 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
     minibatches = min(config.num_minibatches, len(groups))
     old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs.clone()
+    corrections = sampler_weights(old_logprobs, batch, config)
     entropy_of = _entropy if config.entropy_coef else _entropy_for_the_log
 
     history = []
@@ -306,7 +323,7 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
             if not minibatch:
                 continue
             optimizer.zero_grad()
-            weights = token_weights(mask, minibatch, config)
+            weights = corrections * token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
@@ -315,9 +332,8 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
                     terms = policy_loss(logprobs, old, experience.advantages[rows, None], config, mask[rows])
                     terms["loss"] = terms["policy_loss"] - config.entropy_coef * entropy
                     if reference and config.kl_estimator != "k1":
-                        terms["loss"] += config.kl_coef * kl_loss(
-                            logprobs, reference.logprobs[rows], config.kl_estimator
-                        )
+                        kl = kl_loss(logprobs, reference.logprobs[rows], config.kl_estimator)
+                        terms["loss"] += config.kl_coef * kl
                     shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                     split.backward(shares["loss"].sum())
                     split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **shares)
@@ -329,6 +345,8 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
             history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    if not config.samples_itself:
+        metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
     if reference:
         metrics["kl"] = reference.log_ratios(old_logprobs)[is_scored].sum(1).mean().item()
     return metrics | {"entropy": -old_logprobs[mask & is_scored[:, None]].mean().item()}  # estimated from the samples

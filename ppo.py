@@ -71,6 +71,8 @@ class Config:
     """How far a value may move from its old one and still gain."""
     value_coef: NonNegative = 0.1
     """The weight of the value loss."""
+    sampler_cap: Positive = 2.0
+    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
 
     # The optimizer
     batch_size: Count = 32
@@ -97,6 +99,7 @@ class Config:
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
+    server: models.ServerFlags = field(default_factory=models.ServerFlags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
     run: runtime.Flags = field(default_factory=runtime.Flags)
 
@@ -110,9 +113,9 @@ class Config:
             raise console.UserError("--kl-target scales --kl-coef, which must therefore be above 0.")
 
     @property
-    def is_one_update(self) -> bool:
-        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
-        return self.ppo_epochs * self.num_minibatches == 1
+    def samples_itself(self) -> bool:
+        """Then the sampler's log-probs are the policy's."""
+        return not self.server.vllm_url
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
@@ -164,6 +167,14 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
     return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2))
 
 
+def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
+    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    sampled = models.sampled_logprobs(batch)
+    if config.samples_itself or sampled is None:
+        return torch.ones_like(logprobs)
+    return (logprobs - sampled).exp().clamp(max=config.sampler_cap)
+
+
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
     if steps_done < config.warmup_steps:
         return peak * steps_done / config.warmup_steps
@@ -190,7 +201,6 @@ class Experience:
 
     batch: Batch
     logprobs: Tensor
-    reference: models.Reference
     values: Tensor
     advantages: Tensor
     returns: Tensor
@@ -239,22 +249,9 @@ def forward(learner: Learner, batch: Batch, config: Config) -> Prediction:
     return Prediction(logprobs, learner.critic(states)[..., 0].cpu())
 
 
-def predict_values(learner: Learner, batch: Batch, config: Config) -> Tensor:
-    """Those of `forward` alone, which need no logits."""
-    if config.value_model:
-        return learner.critic(batch, per_token=True)
-    return learner.critic(learner.policy(batch, only_states=True))[..., 0].cpu()
-
-
-def measure(learner: Learner, batch: Batch, config: Config, sampled: Tensor | None = None) -> Prediction:
-    """Before any update. The sampler's log-probs, if given, stand in for the policy's."""
-
-    def measure_rows(rows: list[int]) -> Prediction:
-        if sampled is None:
-            return forward(learner, batch[rows], config)
-        return Prediction(sampled[rows], predict_values(learner, batch[rows], config))
-
-    return learner.workers.map(measure_rows, range(len(batch.sizes)), batch.sizes)
+def measure(learner: Learner, batch: Batch, config: Config) -> Prediction:
+    """Before any update."""
+    return learner.workers.map(lambda rows: forward(learner, batch[rows], config), range(len(batch.sizes)), batch.sizes)
 
 
 def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
@@ -289,16 +286,16 @@ def estimate_advantages(
 ) -> tuple[Experience, dict[str, float]]:
     """Put the KL and any entropy bonus into the reward, and turn rewards into advantages. Also gives metrics."""
     mask = batch.answer_mask
-    sampled = models.sampled_logprobs(batch) if config.is_one_update else None
-    logprobs, values = measure(learner, batch, config, sampled)
+    logprobs, values = measure(learner, batch, config)
     reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
     kl = reference.log_ratios(logprobs)  # log pi - log ref
     rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
     advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
     unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
-    experience = Experience(batch, logprobs, reference, values, whiten(advantages, mask), returns)
+    experience = Experience(batch, logprobs, values, whiten(advantages, mask), returns)
     return experience, {
+        "kl": kl.sum(1).mean().item(),
         "kl_coef": kl_coef,
         "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
         "explained_variance": 1 - unexplained.item(),
@@ -310,35 +307,34 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
     workers = learner.workers
     optimizer = learner.optimizer
     mask = old.batch.answer_mask
-    old_logprobs = old.logprobs.clone()
+    corrections = sampler_weights(old.logprobs, old.batch, config)
     history = []
     for _ in range(config.ppo_epochs):
         for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
             optimizer.zero_grad()
-            weights = mask / mask[minibatch].sum()  # a mean over the minibatch's tokens, however it is split
+            weights = corrections * mask / mask[minibatch].sum()  # a mean over its tokens, however it is split
             split = workers.split(minibatch.tolist(), old.batch[minibatch.tolist()].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
                     logprobs, values = forward(learner, old.batch[rows], config)
-                    before = logprobs.detach() if config.is_one_update else old_logprobs[rows]
-                    terms = policy_loss(logprobs, before, old.advantages[rows], config)
+                    terms = policy_loss(logprobs, old.logprobs[rows], old.advantages[rows], config)
                     terms["value_loss"] = value_loss(
                         values, old.values[rows], old.returns[rows], config.value_clip_range
                     )
                     terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
                     shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
                     split.backward(shares["loss"].sum())
-                    split.keep(before=before, **shares)
+                    split.keep(**shares)
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            results = split.gather()
-            old_logprobs[minibatch] = results.pop("before")
-            sums = {name: share.sum().item() for name, share in results.items()}
+            sums = {name: share.sum().item() for name, share in split.gather().items()}
             history.append(sums | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
-    return metrics | {"kl": old.reference.log_ratios(old_logprobs).sum(1).mean().item()}
+    if not config.samples_itself:
+        metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
+    return metrics
 
 
 def update(

@@ -47,7 +47,7 @@ async def judge(prompts: list[Any], completions: list[Any], log_metric: Callable
     grades = await asyncio.gather(*map(_grade, prompts, completions))
     unread = [grade for grade in grades if isinstance(grade, str)]
     if len(unread) == len(grades) > 1:
-        raise RuntimeError(f"no grade could be read in {TRIES} tries. The judge said: {unread[0]!r}")
+        raise UserError(f"no grade could be read in {TRIES} tries. The judge said: {unread[0]!r}")
     if unread:
         console.warn(f"{len(unread)} of {len(grades)} grades could not be read. The judge said: {unread[0]!r}")
     log_metric("judge_missing", len(unread) / len(grades))
@@ -85,7 +85,7 @@ async def _grade(prompt: Any, completion: Any) -> float | str:
                     max_completion_tokens=MOST_TOKENS,
                 )
         except openai.OpenAIError as error:  # a server may repeat the key in its refusal
-            raise RuntimeError(f"the judge failed: {str(error).replace(_KEY, '[the key]')}") from None
+            raise UserError(f"the judge failed: {str(error).replace(_KEY, '[the key]')}") from None
         said = reply.text
         with contextlib.suppress(ValueError, LookupError, TypeError):  # such as a proxy's HTML
             choice = json.loads(said)["choices"][0]

@@ -19,15 +19,8 @@ Words = dict[str, list[str]]  # what follows each flag
 PATHS = {"model", "ref_model", "reward_model", "value_model", "teacher", "chat_template"}
 PATHS |= {"dataset", "eval_dataset", "row_fn", "reward_fn", "env"}
 _ADD_UP = {"--dataset", "--eval-dataset", "--config"}
-_NOT_INHERITED = {
-    "output_dir",
-    "resume",
-    "push_to_hub",
-    "hub_public",
-    "hub_replace",
-    "track",
-    "template_date",
-}  # by a new run
+_NOT_INHERITED = {"output_dir", "resume", "push_to_hub", "hub_public", "hub_replace", "track"}  # by a new run
+_NOT_INHERITED |= {"template_date", "vllm_url", "vllm_sync_dir", "vllm_timeout"}
 
 
 def flag_name(field: str) -> str:

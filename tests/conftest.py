@@ -4,9 +4,15 @@ import tempfile
 
 # Set before any library reads them: the tests need no network, and leave the user's caches and logins alone.
 _HOME = tempfile.TemporaryDirectory(prefix="plainrlhf-tests-", ignore_cleanup_errors=True)
+_CACHE = os.path.join(os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")), "hub")
 os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "WANDB_ERROR_REPORTING": "false"}
 os.environ.pop("HF_TOKEN", None)
+if os.environ.get("PLAINRLHF_TEST_REAL"):  # these download models, and have all the cores
+    os.environ.setdefault("HF_HUB_CACHE", _CACHE)
+    del os.environ["HF_HUB_OFFLINE"], os.environ["OMP_NUM_THREADS"]
+else:
+    collect_ignore = ["real", "vllm"]
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if not os.environ.get("PLAINRLHF_TEST_GPU"):

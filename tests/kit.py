@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
+import pytest
 import safetensors.torch
 import tokenizers
 import torch
@@ -83,6 +85,7 @@ _CONFIGS = {
         "mm_tokens_per_image": 4,
     },
     "gemma4": {"text_config": _GEMMA | _GEMMA4, "vision_config": _VISION | _GEMMA4_VISION},
+    "falcon": _SHAPE | {"hidden_dropout": 0.1, "attention_dropout": 0.1},
     "distilbert": _SHAPE | {"hidden_dim": 48},
 }
 
@@ -137,6 +140,16 @@ def tiny(kind="llama", labels=0, dtype=torch.float32, longest=None, layers=None,
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@functools.cache
+def real(name):
+    """The name of a trained model, once it is downloaded. Without it, the test is skipped."""
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded here ({type(error).__name__})")
+    return name
 
 
 def write_rows(rows, name="rows.jsonl"):

@@ -44,7 +44,9 @@ def stopped_in_step(step, number, script, **flags):
 def assert_same_run(one, other):
     assert kit.same_weights(one, other)
     for name in ("metrics.jsonl", "samples.jsonl"):
-        first, second = ([row | {"seconds": 0} for row in kit.read_rows(f"{run}/{name}")] for run in (one, other))
+        first, second = (
+            [row | {"seconds": 0, "send_seconds": 0} for row in kit.read_rows(f"{run}/{name}")] for run in (one, other)
+        )
         assert first == second
 
 

@@ -10,5 +10,3 @@ from plainrlhf.chat._loading import load as load_tokenizer
 from plainrlhf.chat._row import Row, Unusable
 from plainrlhf.chat._tokenizer import Tokenizer
 from plainrlhf.chat._turns import Turns
-
-__all__ = ["Row", "Tokenizer", "Turns", "Unusable", "base_model", "load_tokenizer"]

@@ -26,24 +26,3 @@ from plainrlhf.data._splits import (
     load_texts,
 )
 from plainrlhf.data._tasks import TaskReader
-
-__all__ = [
-    "Dataset",
-    "Flags",
-    "Reader",
-    "TaskReader",
-    "Tokenizer",
-    "base_model",
-    "count_labels",
-    "held_out_parts",
-    "holds_pairs",
-    "is_hub_id",
-    "joined",
-    "listed",
-    "load_labelled",
-    "load_pairs",
-    "load_prompts",
-    "load_tasks",
-    "load_texts",
-    "load_tokenizer",
-]

@@ -19,10 +19,9 @@ from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._raw_rows import Part, naming
 from plainrlhf.data._reader import Entry, Reader, digest
 from plainrlhf.data._sources import Source
-from plainrlhf.records import Columns, Prompt, tokens_of
+from plainrlhf.records import Columns, Prompt
 
 _SHUFFLE_WINDOW = 1000
-_MEASURED = 64
 _OPENINGS_SHOWN = 8  # each needs an environment
 
 
@@ -187,17 +186,6 @@ class Dataset:
         if of_a_pair := max(report.largest_pair for part in self.parts for report in part._reports):
             return of_a_pair if is_packed else 2 * self.longest
         return self.longest
-
-    def mean_tokens(self, rows: int, responses: int, is_packed: bool) -> float:
-        """What one of a batch's `rows` costs in a pass, if a prompt gets so many responses of the greatest length."""
-        examples = list(self.sample(rows if self.streaming else _MEASURED))
-        if isinstance(examples[0], dict):  # a task, whose episodes nobody knows yet
-            return responses * self.max_length
-        if isinstance(examples[0], Prompt):
-            prompt = float(np.mean([len(each.ids) for each in examples]))
-            return responses * self.max_new_tokens + prompt * (1 if is_packed else responses)
-        sizes = [tokens_of(each, not is_packed) for each in examples]
-        return float(np.mean(sizes) if is_packed else np.percentile(sizes, 90))  # padded to the longest of several
 
     def _say(self, is_whole: bool) -> None:
         """Each file once when it has been read, however many epochs a stream takes."""

@@ -43,36 +43,4 @@ from plainrlhf.models._sampling import (
     tail_kl,
 )
 from plainrlhf.models._scorer import Scorer
-
-__all__ = [
-    "BASE_FILE",
-    "Flags",
-    "KVCache",
-    "Model",
-    "Plan",
-    "Policy",
-    "Reference",
-    "Sampling",
-    "Scorer",
-    "balance_routers",
-    "check_teacher",
-    "frozen_copy",
-    "is_scorer",
-    "load_critic",
-    "load_policy",
-    "load_reference",
-    "load_reward_model",
-    "load_scorer",
-    "load_tokenizer",
-    "merged",
-    "read_reference",
-    "reads_ids_of",
-    "sample",
-    "sample_answers",
-    "sample_episodes",
-    "sampled_logprobs",
-    "sampler_gap",
-    "stands_alone",
-    "tail_kl",
-    "trained_rows",
-]
+from plainrlhf.models._vllm import Server, ServerFlags, server_command

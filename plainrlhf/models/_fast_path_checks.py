@@ -31,11 +31,9 @@ _TEXT = (
 )
 _ERROR_MULTIPLE = 3
 _ROUNDING = 1e-3  # allowed beside that, as a share
-# Estimates, none of them measured.
-_SECONDS_THAT_REPAY_COMPILING = 160  # if it takes 40 and saves a quarter
-_RATES = {(8, 0): 2.9e12, (9, 0): 7.5e12, (10, 0): 15e12}  # of an A100's, H100's and B200's processors, in bf16
-_UTILIZATION = 0.2  # of a GPU's peak FLOP/s
-_SECONDS_A_DECODE_STEP = 0.004
+# Either is some minutes on an H100, by an estimate, and so repays compiling.
+_MANY_OPERATIONS = 3e16
+_MANY_DECODE_STEPS = 40_000
 
 
 class Probe:
@@ -154,23 +152,18 @@ class Probe:
             return False
         return flags.torch_compile == "on" or (self._device.type == "cuda" and is_worth_it)
 
-    def _seconds_to_come(self) -> float:
-        """A rough guess at this model's share of the run, uncompiled."""
-        if self._device.type != "cuda":
-            return 0.0
-        per_processor = _RATES.get(torch.cuda.get_device_capability(self._device), 1e12)
-        flops = _UTILIZATION * per_processor * torch.cuda.get_device_properties(self._device).multi_processor_count
+    def _is_long_run(self) -> bool:
         weights = sum(weight.numel() for weight in self._model.parameters())
-        operations = 2 * weights * self._workers.planned_tokens / self._workers.count
-        if not self._is_trained:
-            return operations / flops
-        return 3 * operations / flops + _SECONDS_A_DECODE_STEP * self._workers.planned_decode_steps
+        operations = (6 if self._is_trained else 2) * weights * self._workers.planned_tokens / self._workers.count
+        return (
+            operations > _MANY_OPERATIONS or self._is_trained * self._workers.planned_decode_steps > _MANY_DECODE_STEPS
+        )
 
     def compile_layers(self) -> bool:
         """One compilation serves all layers and all lengths."""
         model = self._model
         layers = [each for each in model.modules() if type(each).__name__ in (model.core._no_split_modules or ())]
-        if not layers or not self.compiles(is_worth_it=self._seconds_to_come() > _SECONDS_THAT_REPAY_COMPILING):
+        if not layers or not self.compiles(is_worth_it=self._is_long_run()):
             return False
 
         def compiled_layers_agree() -> bool:

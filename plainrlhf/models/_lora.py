@@ -191,6 +191,6 @@ def _token_rows(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int
     others = [name for name in layers if name not in _named_by(model, config.modules_to_save)]
     if not (rows and others):
         return None
-    if len(others) == len(layers) and len({layer.weight for layer in layers.values()}) == 1:
-        return rows  # peft follows a tie by itself
+    if len({layer.weight for layer in layers.values()}) == 1:  # peft follows a tie, but not into a layer's own copy
+        return rows if len(others) == len(layers) else None
     return dict.fromkeys(others, rows)

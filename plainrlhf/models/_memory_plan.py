@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import math
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
@@ -18,13 +17,8 @@ from plainrlhf.models._model import Model
 from plainrlhf.parallel import Workers
 
 _BYTES_IN_4_BITS = 0.5 + 4 / 64  # with a scale for each block
-_LORA = {"lora_rank": 16}
-_CHECKPOINTING = {"gradient_checkpointing": True}
-_FOUR_BITS = {"load_in_4bit": True}
-_FSDP = {"fsdp": True}
 # What saves memory, in the order of how little it changes the training.
-_SAVINGS: list[dict[str, Any]] = [_CHECKPOINTING, _FSDP, _FSDP | _CHECKPOINTING, _LORA, _LORA | _CHECKPOINTING]
-_SAVINGS += [_LORA | _FSDP | _CHECKPOINTING, _LORA | _FOUR_BITS | _CHECKPOINTING]
+_SAVINGS: dict[str, Any] = {"gradient_checkpointing": True, "lora_rank": 16, "load_in_4bit": True}
 
 
 class _RewardFlags(Protocol):
@@ -50,9 +44,9 @@ class Plan:
     rewards: _RewardFlags | None = None
     samples: int = 0  # responses to each row
     passes: int = 1  # over each batch
-    minibatches: int = 1
+    minibatches: int = 1  # which changes no estimate
 
-    def check(self, flags: Flags, train: data.Dataset, batch_size: int, workers: Workers) -> None:
+    def check(self, flags: Flags, train: data.Dataset, workers: Workers) -> None:
         """Refuse what loading would refuse, say what memory the run needs, and refuse a run that cannot fit."""
         try:
             outlines = self._outlines(flags, train, workers)
@@ -62,18 +56,16 @@ class Plan:
             console.say(f"The models cannot be checked before they load ({console.first_line(error)}).")
             return
         free = min(workers.gather(parallel.free_memory(workers.device)))
-        shards = workers.count if workers.flags.fsdp else 1
-        least = _least_bytes(outlines, train, shards)
-        expected = max(least, self._peak_bytes(outlines, train, batch_size, free, workers))
-        console.say(f"memory: at least {_size(least)} is needed, about {_size(expected)} planned, {_size(free)} free")
+        least = _least_bytes(outlines, train, workers)
+        console.say(f"memory: at least {_size(least)} is needed, and {_size(free)} is free")
         if least > free and workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
             raise UserError(
                 f"This run needs at least {_size(least)}, and {_size(free)} is free. "
                 f"{self._advice(flags, train, free, workers)} To try all the same, set --micro-batch-tokens."
             )
 
-    def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers, shards: int = 1) -> float:
-        return _least_bytes(self._outlines(flags, train, workers), train, shards)
+    def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers) -> float:
+        return _least_bytes(self._outlines(flags, train, workers), train, workers)
 
     def _outlines(self, flags: Flags, train: data.Dataset, workers: Workers) -> _Outlines:
         tokenizer = train.tokenizer
@@ -101,45 +93,21 @@ class Plan:
             )
         return outlines
 
-    def step_tokens(self, train: data.Dataset, batch_size: int, is_packed: bool = True) -> float:
-        """In one pass over a batch."""
-        return batch_size * train.mean_tokens(batch_size, max(self.samples, 1), is_packed)
-
-    def _peak_bytes(
-        self, outlines: _Outlines, train: data.Dataset, batch_size: int, free: float, workers: Workers
-    ) -> float:
-        policy = outlines.trained[0]
-        shards = workers.count if workers.flags.fsdp else 1
-        weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
-        limit = workers.flags.micro_batch_tokens or parallel.CPU_TOKENS
-        if workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
-            limit = parallel.tokens_that_fit(free - weights, outlines.trained, shards)
-        tokens = self.step_tokens(train, batch_size, policy.packed) / self.minibatches / workers.count
-        passes = math.ceil(tokens / limit)
-        training = parallel.training_bytes(outlines.trained, int(tokens / passes), shards, accumulates=passes > 1)
-
-        adam = 8 * parallel.count_trained(outlines.trained) / shards
-        cache = self.samples * batch_size * train.longest * policy.cache_bytes_per_token() / workers.count
-        return weights + max(training, adam + min(cache, (free - weights - adam) / 2))
-
     def _advice(self, flags: Flags, train: data.Dataset, free: float, workers: Workers) -> str:
-        now = vars(flags) | vars(workers.flags) | {"lora_rank": 16 * flags.uses_lora}
-        for saving in _SAVINGS:
-            changes = {name: value for name, value in saving.items() if now[name] != value}
-            is_sharded = bool(changes.get("fsdp") or workers.flags.fsdp)
-            if (is_sharded and workers.count == 1) or (changes.get("load_in_4bit") and workers.device.type != "cuda"):
-                continue
-            changed = dataclasses.replace(flags, **{name: changes[name] for name in changes.keys() - {"fsdp"}})
-            if is_sharded and changed.load_in_4bit:
-                continue
-            if self.least_bytes(changed, train, workers, workers.count if is_sharded else 1) <= parallel.USABLE * free:
-                words = [f"{console.flag_name(name)} {value}".removesuffix(" True") for name, value in changes.items()]
-                return f"It would fit with: {' '.join(words)}."
+        words = []
+        for name, value in _SAVINGS.items():
+            is_ruled_out = name == "load_in_4bit" and (workers.flags.fsdp or workers.device.type != "cuda")
+            if not (getattr(flags, name) or is_ruled_out or (name == "lora_rank" and flags.uses_lora)):
+                flags = dataclasses.replace(flags, **{name: value})
+                words.append(f"{console.flag_name(name)} {value}".removesuffix(" True"))
+                if self.least_bytes(flags, train, workers) <= parallel.USABLE * free:
+                    return f"It would fit with: {' '.join(words)}. On several GPUs, --fsdp helps too."
         return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
 
 
-def _least_bytes(outlines: _Outlines, train: data.Dataset, shards: int) -> float:
+def _least_bytes(outlines: _Outlines, train: data.Dataset, workers: Workers) -> float:
     """With a row at a time."""
+    shards = workers.count if workers.flags.fsdp else 1
     weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
     training = parallel.training_bytes(outlines.trained, train.largest(outlines.trained[0].packed), shards)
     return weights + max(training, _weight_bytes(outlines.passing) / shards)

@@ -8,11 +8,10 @@ worked out on the host, so that nothing here needs a host sync.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,28 +105,7 @@ def hidden_states(trunk: transformers.PreTrainedModel, batch: Batch, wanted: Ten
     positions = send(np.concatenate([each.positions for each in segments]), device)
     is_compiled = any("forward" in vars(layer) for layers in trunk.children() for layer in layers.children())
     layout = Segments([len(each.ids) for each in segments], [each.prompt for each in segments], device, is_compiled)
-    with _last_mlp_only_at(trunk, send(np.unique(read), device), len(ids)):
-        states = run(trunk, ids, positions, layout.attend)
-    return states.index_select(0, send(read, device))
-
-
-@contextlib.contextmanager
-def _last_mlp_only_at(trunk: transformers.PreTrainedModel, places: Tensor, length: int) -> Iterator[None]:
-    """No attention follows the last MLP, so it can skip the positions that nobody reads."""
-    mlp: Any = getattr(getattr(trunk, "layers", [None])[-1], "mlp", None)
-    # Recomputing would miss the hooks, and a compiled layer would be compiled again for them.
-    if not hasattr(mlp, "down_proj") or trunk.is_activation_checkpointing or "forward" in vars(trunk.layers[-1]):
-        yield
-        return
-
-    def select(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0].index_select(1, places)
-
-    def spread(layer: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
-        return outputs.new_zeros(1, length, outputs.shape[2]).index_copy(1, places, outputs)
-
-    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
-        yield
+    return run(trunk, ids, positions, layout.attend).index_select(0, send(read, device))
 
 
 def enable(model: transformers.PreTrainedModel) -> bool:

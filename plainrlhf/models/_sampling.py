@@ -34,6 +34,9 @@ def sample_episodes(
     With a `cache`, a prompt that goes on from an episode of the last call is only read from there on.
     """
     policy = workers.unwrap(policy)
+    workers.has_just_sampled = True
+    if workers.server and workers.server.policy is policy:
+        return workers.server.sample(prompts, max_new_tokens, temperature)
     draws = _uniforms(len(prompts), max_new_tokens, workers)  # drawn ahead, so that no split changes a sample
     sampling = Sampling(temperature, top_p, paired)
     asked = workers.flags.micro_batch_tokens
@@ -47,7 +50,6 @@ def sample_episodes(
         # A process gets its share at once, so that a waiting prompt can take a finished one's place.
         sampled = workers.map(generate, range(len(prompts)), sizes, budget=max(sizes) * len(sizes))
 
-    workers.has_just_sampled = True
     episodes = []
     for prompt, tokens, logprobs in zip(prompts, *sampled, strict=True):
         episode = Tokens.join(prompt, tokens[tokens >= 0].tolist())

@@ -1,15 +1,13 @@
-"""Sampling runs each layer hundreds of times on the same weights, so their casts and LoRA are worked out once."""
+"""Sampling runs each layer hundreds of times on the same weights, so their casts are worked out once."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 
 from plainrlhf import parallel
@@ -18,7 +16,7 @@ from plainrlhf.models._model import Model
 
 @contextlib.contextmanager
 def cast_once(policy: Model) -> Iterator[None]:
-    """Meanwhile each linear layer multiplies with a matrix in the compute dtype. In fp32, any LoRA is folded in."""
+    """Meanwhile each linear layer multiplies with a matrix in the compute dtype."""
     dtype = policy.compute_dtype
     with contextlib.ExitStack() as stack:
 
@@ -35,10 +33,8 @@ def cast_once(policy: Model) -> Iterator[None]:
                 merged = layer.get_merged_weights(layer.active_adapters)
                 replace(vars(layer), "get_merged_weights", lambda adapters, merged=merged: merged)
 
-        # 16 bits would round a young adapter away, and a compiled layer would be compiled again for a new `forward`.
+        # A compiled layer would be compiled again for a new `forward`.
         if dtype == torch.float32 and not policy.compiles_decoding:
-            for layer in _if_they_fit(list(filter(_is_plain_lora, layers)), policy):
-                replace(vars(layer), "forward", _folded(layer))
             for layer in layers:
                 if _gains_from_onednn(layer):
                     replace(vars(layer), "forward", functools.partial(_onednn_linear, layer))
@@ -65,22 +61,3 @@ def _gains_from_onednn(layer: Any) -> bool:
 
 def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    return type(layer) in (nn.Linear, transformers.pytorch_utils.Conv1D)
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    if list(getattr(layer, "lora_B", [])) != ["default"] or not _is_linear(layer.base_layer):
-        return False
-    is_unusual = layer.disable_adapters or layer.merged or layer.lora_variant
-    return not is_unusual and layer.lora_B["default"].bias is None
-
-
-def _folded(layer: Any) -> Callable[[Tensor], Tensor]:
-    base = layer.base_layer
-    weight = base.weight + layer.get_delta_weight("default")
-    if type(base) is not nn.Linear:  # GPT-2's Conv1D stores its matrix transposed
-        weight = weight.T
-    return functools.partial(F.linear, weight=weight, bias=base.bias)

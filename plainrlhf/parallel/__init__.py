@@ -15,21 +15,6 @@ same with no gradient.
 """
 
 from plainrlhf.parallel._memory import USABLE, count_trained, free_memory, tokens_that_fit, training_bytes
-from plainrlhf.parallel._placing import cast_frozen_layers, castable_layers, unsharded
+from plainrlhf.parallel._placing import cast_frozen_layers, castable_layers, local, unsharded
 from plainrlhf.parallel._split import Split
-from plainrlhf.parallel._workers import CPU_TOKENS, Flags, Workers
-
-__all__ = [
-    "CPU_TOKENS",
-    "USABLE",
-    "Flags",
-    "Split",
-    "Workers",
-    "cast_frozen_layers",
-    "castable_layers",
-    "count_trained",
-    "free_memory",
-    "tokens_that_fit",
-    "training_bytes",
-    "unsharded",
-]
+from plainrlhf.parallel._workers import Flags, Workers

@@ -27,15 +27,11 @@ def count_trained(models: Sequence[Any]) -> int:
     return sum(weight.numel() for model in models for weight in model.parameters() if weight.requires_grad)
 
 
-def training_bytes(models: Sequence[Any], tokens: int, shards: int, accumulates: bool = True) -> float:
-    """On top of their weights, with passes of so many tokens. In a lone pass, gradients take the activations' place."""
-    gradients = 4 * count_trained(models) / shards
-    adam = 2 * gradients
+def training_bytes(models: Sequence[Any], tokens: int, shards: int) -> float:
+    """On top of their weights, with passes of so many tokens."""
+    gradients_and_adam = 12 * count_trained(models) / shards
     ours = [model for model in models if hasattr(model, "pass_bytes")]
-    of_a_pass = sum(model.pass_bytes(tokens, has_copies=shards == 1) for model in ours)
-    if accumulates:
-        return adam + gradients + of_a_pass
-    return adam + max(gradients + sum(model.largest_gradient_bytes() for model in ours), of_a_pass)
+    return gradients_and_adam + sum(model.pass_bytes(tokens, has_copies=shards == 1) for model in ours)
 
 
 def tokens_that_fit(free: float, models: Sequence[Any], shards: int) -> int:

@@ -13,6 +13,11 @@ def unsharded(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of it."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def castable_layers(model: nn.Module, dtype: torch.dtype) -> list[Any]:
     """The linear layers whose weights autocast casts on every pass. A router and a score may compute in fp32."""
     layers: list[Any] = [layer for name, layer in model.named_modules() if not name.endswith(("gate", "router"))]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from plainrlhf.console import Count, UserError
+from plainrlhf.console import Count, StepError, UserError
 from plainrlhf.parallel import _cpu, _memory, _placing
 from plainrlhf.parallel._scaler import LossScaler
 from plainrlhf.parallel._split import Item, Split
@@ -77,12 +77,13 @@ class Workers:
         self.scaler = LossScaler(self.device, enabled=self.compute_dtype == torch.float16)
         self.inputs: dict[str, str] = {}  # a fingerprint of each model and reward file that has been loaded
         self.loads_weights = True  # or models are only outlines, on torch's meta device
-        self.planned_tokens = 0.0  # through the trained model in the whole run, if that is known
+        self.planned_tokens = 0.0  # through the trained model in the whole run, at most
         self.planned_decode_steps = 0
         self.open_splits: list[Split[Any]] = []  # the outermost first
         self.micro_batch_tokens = flags.micro_batch_tokens or CPU_TOKENS
         self.trained: list[nn.Module] = []
         self.passes: list[Any] = []  # of the first trained model since the last update, if it has a use for them
+        self.server: Any = None  # which samples for the trained model, with --vllm-url
         self.has_just_sampled = False  # with the weights that it has now
         self._conclude_passes: Callable[[], dict[str, float]] = dict
         self.metrics: list[dict[str, float]] = []  # of those passes, for each update that is not yet logged
@@ -163,6 +164,21 @@ class Workers:
         from accelerate.utils import gather_object
 
         return gather_object([value])
+
+    def on_main(self, action: Callable[[], _Value]) -> _Value:
+        """The main process's result, or its `StepError`, on every process. Inside a split, each has its own."""
+        asker = self.rank if self.open_splits else 0
+        outcome: Any = None
+        if self.rank == asker:
+            try:
+                outcome = action()
+            except StepError as error:
+                outcome = error
+        outcomes = self.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, StepError):
+                raise each
+        return outcomes[asker]
 
     def clip_grad_norm(self, optimizer: torch.optim.Optimizer, max_norm: float) -> float:
         """Clip the whole batch's true gradient, unless `max_norm` is 0. Gives its norm before clipping."""

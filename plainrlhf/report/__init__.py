@@ -13,20 +13,3 @@ from plainrlhf.report._rows import (
     tasks_to_judge,
 )
 from plainrlhf.report._tables import Figures, tables
-
-__all__ = [
-    "Figures",
-    "PastRun",
-    "Shown",
-    "SideBySide",
-    "as_in_training",
-    "encoded_for",
-    "formatted_for",
-    "held_out_by",
-    "page",
-    "pairs_to_judge",
-    "past_runs",
-    "prompts_to_judge",
-    "tables",
-    "tasks_to_judge",
-]

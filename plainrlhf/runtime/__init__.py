@@ -27,23 +27,3 @@ from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of, traine
 from plainrlhf.runtime._report_folder import ReportFolder
 from plainrlhf.runtime._run import TrainingRun, begin
 from plainrlhf.runtime._run_json import with_earlier_defaults
-
-__all__ = [
-    "Batches",
-    "Flags",
-    "OnShards",
-    "Optimizers",
-    "ReportFolder",
-    "TrainingRun",
-    "begin",
-    "eval_key",
-    "is_lower_better",
-    "learning_rates",
-    "merge",
-    "metrics_of",
-    "model_in",
-    "record_of",
-    "series",
-    "trained_prompts",
-    "with_earlier_defaults",
-]

@@ -19,9 +19,7 @@ class Best:
         self._outputs = outputs
         self._workers = workers
         self._test = {"eval_data": folder.record["eval_data"], "inputs": inputs}
-        stored = workers.gather(_safe_writes.json_if_ours(self._path / "best.json"))[0] or {}
-        # A stored best.json may name its metric alone.
-        self._last: Json = {"eval_data": folder.record.get("first_eval_data"), "inputs": inputs} | stored
+        self._last: Json = workers.gather(_safe_writes.json_if_ours(self._path / "best.json"))[0] or {}
 
     def consider(self, metric: str, line: Line, step: int) -> None:
         line = self._workers.gather(line)[0]  # all processes have to decide alike

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,3 +72,15 @@ def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
         raise UserError("--keep-best needs an evaluation. Add --eval-fraction 0.1, or --eval-dataset.")
     if not evaluates:
         console.say("Nothing is evaluated, so this run cannot show whether it helps. --eval-fraction 0.1 would.")
+
+
+def check_server(flags: models.ServerFlags, top_p: float) -> None:
+    if not flags.vllm_url:
+        if flags != models.ServerFlags():
+            raise UserError("--vllm-sync-dir and --vllm-timeout need --vllm-url.")
+    elif not re.fullmatch(r"https?://[^/]+:\d{1,4}\d?(/.*)?", flags.vllm_url):
+        raise UserError(f"--vllm-url {flags.vllm_url}: write it with its port, as in: http://127.0.0.1:8000")
+    elif top_p < 1:
+        raise UserError("--top-p does not go with --vllm-url: vLLM's log-probs would be those of the nucleus alone.")
+    elif not os.path.isdir(flags.vllm_sync_dir or "."):
+        raise UserError(f"--vllm-sync-dir {flags.vllm_sync_dir}: no such folder.")

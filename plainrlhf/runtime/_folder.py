@@ -11,7 +11,7 @@ import numpy as np
 from plainrlhf import console, data
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _log, _overwriting, _run_json, _safe_writes
+from plainrlhf.runtime import _log, _run_json, _safe_writes
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._past_runs import TRAINED_PROMPTS, trained_prompts
@@ -109,10 +109,10 @@ class Folder:
                 f"{self.path} already holds a model or a checkpoint. Add --resume, or choose another --output-dir."
             )
 
-        record["written"] = self._written_before(before) if before else {}
+        record["written"] = (before or {}).get("written", {})
         keep = _KEEP_CHECKPOINTS
         if before and resume:
-            record |= {key: before[key] for key in ("id", "model_files", "card", "pushed_to") if key in before}
+            record |= {key: before[key] for key in ("id", "model_files", "pushed_to") if key in before}
             keep = before["flags"]["keep_checkpoints"]
         record["flags"]["keep_checkpoints"] = record["flags"]["keep_checkpoints"] or keep
         if resume and (earlier := _run_json.earlier(self.path)):
@@ -127,14 +127,6 @@ class Folder:
             theirs = ["a model"]
         if theirs:
             raise UserError(f"{self.path} holds {theirs[0]}, which a run would overwrite. Choose another --output-dir.")
-
-    def _written_before(self, before: Json) -> _overwriting.Checksums:
-        """A run.json with no list is rewritten on a resume, so its age says too little to vouch for small files."""
-        if "written" in before:
-            return before["written"]
-        weights = [name for name in before["model_files"] if name.endswith(".safetensors")]
-        curves = _overwriting.checksums(self.path, ["curves.png"])
-        return _overwriting.listed_in(self.path / "run.json", before, weights) | curves
 
     def _resume(self, earlier: Json, record: Json, batches: Batches) -> Found:
         sound = None

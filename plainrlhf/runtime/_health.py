@@ -1,11 +1,8 @@
-"""Is a run getting anywhere? Steps that made no update, and evaluations that got worse."""
+"""Is a run getting anywhere? Steps that made no update, and which way a metric is better."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-from plainrlhf import console
-from plainrlhf.runtime._overwriting import Json
 
 Line = dict[str, float | None]  # of metrics.jsonl
 
@@ -62,18 +59,3 @@ def is_lower_better(metric: str) -> bool:
 def merit(key: str, value: float) -> float:
     """Higher is better."""
     return -value if is_lower_better(key) else value
-
-
-def warn_if_past_its_best(lines: list[Json], metric: str | None) -> None:
-    """Warn if the last evaluation is worse than the best by over 2% of it, and by over a quarter of their range."""
-    names = [metric] if metric else ["score", "loss"]
-    key = next((key for name in names for line in lines if (key := eval_key(name, line))), "")
-    if not (lines := [line for line in lines if line.get(key) is not None]):
-        return
-    merits = [merit(key, line[key]) for line in lines]
-    best = lines[merits.index(max(merits))]
-    if max(merits) - merits[-1] > max(0.02 * abs(best[key]), (max(merits) - min(merits)) / 4):
-        advice = (
-            "best/ holds that model." if metric else f"--keep-best {key.removeprefix('eval/')} would keep that model."
-        )
-        console.warn(f"{key} ends at {lines[-1][key]:.4g}, but was {best[key]:.4g} at step {best['step']}. {advice}")

@@ -12,7 +12,7 @@ from plainrlhf.runtime._overwriting import Json
 
 _OURS = r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
 _OURS += r"Trained with `.*` from plainrlhf\.\n\n```json\n[^`]*```\n"
-_OURS += r"(\nIn transformers, .* this adapter .*`\.\n)?"
+_OURS += r"(\nIn transformers, .* this adapter .*`\.\n)?"  # earlier releases added that
 
 
 def _without_paths(value: object, is_path: bool = False) -> object:
@@ -28,19 +28,16 @@ def _without_paths(value: object, is_path: bool = False) -> object:
 
 
 def shown(flags: Json) -> Json:
-    return {name: _without_paths(value, name in console.PATHS) for name, value in flags.items() if name != "output_dir"}
+    return {
+        name: _without_paths(value, name in console.PATHS)
+        for name, value in flags.items()
+        if not re.match("output_dir|vllm_", name)
+    }
 
 
 def is_ours(card: Path) -> bool:
-    """For one that we have no checksum of."""
+    """For one on the Hub, which we have no checksum of."""
     return bool(re.fullmatch(_OURS, card.read_text("utf-8", "replace")))
-
-
-def how_to_load_adapter(model: models.Model) -> str:
-    """Stock transformers takes an adapter's config and generation config from its base."""
-    if isinstance(model, models.Scorer):
-        return f"In transformers, load this adapter with `num_labels=1, pad_token_id={model.config.pad_token_id}`."
-    return f"In transformers, have this adapter generate with `eos_token_id={model.tokenizer.stop_ids}`."
 
 
 def write(folder: Path, record: Json, datasets: list[str], base: str, model: models.Model) -> None:
@@ -61,6 +58,4 @@ def write(folder: Path, record: Json, datasets: list[str], base: str, model: mod
     listing = json.dumps(facts, indent=1, ensure_ascii=False)
     script = re.sub(r"[`\r\n]", "_", record["script"])
     text = f"---\n{metadata.to_yaml()}\n---\n\nTrained with `{script}.py` from plainrlhf.\n\n```json\n{listing}\n```\n"
-    if is_adapter:
-        text += f"\n{how_to_load_adapter(model)}\n"
     (folder / "README.md").write_text(text, "utf-8", "backslashreplace")

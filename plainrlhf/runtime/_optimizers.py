@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from plainrlhf.console import UserError
-from plainrlhf.parallel import Workers
+from plainrlhf.parallel import Workers, local
 
 _Value = TypeVar("_Value")
 
@@ -40,7 +40,7 @@ class OnShards:
     ) -> None:
         self._workers = workers
         trained = [weight for weight in weights if weight.requires_grad]
-        self._shards = {weight: _local(weight).detach().requires_grad_() for weight in trained}
+        self._shards = {weight: local(weight).detach().requires_grad_() for weight in trained}
         self._inner = make(list(self._shards.values()))
         self.param_groups: list[dict[str, Any]] = [{"params": trained, "lr": self._inner.param_groups[0]["lr"]}]
 
@@ -50,10 +50,10 @@ class OnShards:
 
     def step(self) -> None:
         for weight, shard in self._shards.items():
-            shard.data = _local(weight).detach()
+            shard.data = local(weight).detach()
             shard.grad = None
             if weight.grad is not None and shard.numel():
-                shard.grad = _local(weight.grad)
+                shard.grad = local(weight.grad)
         self._inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
         self._inner.step()
 
@@ -68,10 +68,6 @@ class OnShards:
                 f"--resume: the optimizer was saved in {len(states)} shards. Use the same processes and --fsdp."
             )
         self._inner.load_state_dict(states[self._workers.rank % shards])
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def numbered(name: str, separator: str, values: Iterable[_Value]) -> dict[str, _Value]:

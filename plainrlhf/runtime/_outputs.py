@@ -47,6 +47,15 @@ class Outputs:
     def write_model(self, weights: dict[str, Tensor] | None, folder: Path) -> None:
         _weights.write_model(self.model, weights, folder, self._save)
 
+    def for_a_server(self, folder: Path) -> None:
+        """Full weights go in the dtype of the computation, which for bf16 halves the time."""
+        weights = self.whole_weights() or self.model.hf.state_dict()
+        if self._workers.is_main:
+            if not hasattr(self.model.hf, "peft_config"):
+                weights = {name: each.to("cpu", self._workers.compute_dtype) for name, each in weights.items()}
+            with _safe_writes.explained(folder, "Name another with --vllm-sync-dir."):
+                _weights.write_model(self.model, weights, folder, save=None)
+
     def rehearse(self, checkpoints: int) -> None:
         """Fail now, and not after the training, at what can be known now. So many `checkpoints` will be added."""
         self._check_room(checkpoints)
@@ -105,7 +114,6 @@ class Outputs:
                 console.say(f"{self._path / _CARD} is not as we wrote it, so it stays as it is.")
                 theirs = [_CARD]
             else:
-                written |= _overwriting.checksums(self._path, [_CARD])
                 with _optional("the model card"):
                     base = data.base_model(self._flags.model) or self._flags.model
                     _model_card.write(stage, self._folder.record, datasets, base, self.model)
@@ -129,15 +137,9 @@ class Outputs:
         self.write_model(weights, stage)
 
     def _has_their_card(self) -> bool:
-        record = self._folder.record
-        if not (now := _overwriting.checksums(self._path, [_CARD])):
-            return False
-        if _CARD in record["written"]:
-            return now[_CARD] != record["written"][_CARD]
-        # Stored runs list the model card's checksums apart, or not at all.
-        if "card" in record:
-            return now[_CARD] not in record["card"]
-        return not _model_card.is_ours(self._path / _CARD)
+        return (self._path / _CARD).exists() and not _overwriting.is_ours(
+            self._path, _CARD, self._folder.record["written"]
+        )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from plainrlhf._checksum import checksum
 
 Json = dict[str, Any]  # the content of one of our JSON files
 Checksums = dict[str, int]  # by a file's path within its folder
-_SAME_MOMENT = 2.0  # seconds
 
 
 def files_in(folder: Path) -> list[str]:
@@ -22,15 +21,6 @@ def files_in(folder: Path) -> list[str]:
 
 def checksums(folder: Path, names: Iterable[str]) -> Checksums:
     return {name: checksum(folder / name) for name in names if (folder / name).is_file()}
-
-
-def listed_in(listing: Path, content: Json, presumed: Iterable[str]) -> Checksums:
-    """Stored folders may have no list. There a `presumed` file is ours unless it is newer than the JSON file."""
-    if "written" in content:
-        return content["written"]
-    paths = [path for name in presumed if (path := listing.parent / name).is_file() and listing.exists()]
-    older = [path.name for path in paths if path.stat().st_mtime <= listing.stat().st_mtime + _SAME_MOMENT]
-    return checksums(listing.parent, older)
 
 
 def is_ours(folder: Path, name: str, written: Checksums) -> bool:

@@ -29,7 +29,7 @@ class ReportFolder:
     def write(self, facts: Json, texts: Mapping[str, str | bytes]) -> None:
         """All is written aside first, so that a failure leaves the earlier report whole."""
         ours = self._earlier["files"]
-        written = _overwriting.listed_in(self.path / _LISTING, self._earlier, {*ours} - {_LISTING})
+        written = self._earlier.get("written", {})
         with _safe_writes.staging(self.path, "Free some space, and repeat the command.") as stage:
             for name, text in texts.items():
                 (stage / name).write_bytes(text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text)

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from plainrlhf import console, data, models
 from plainrlhf.console import StepError, UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _batches, _flags, _folder, _health, _hub, _log, _run_json, _tracking, _training_state
+from plainrlhf.runtime import _batches, _flags, _folder, _hub, _log, _run_json, _tracking, _training_state
 from plainrlhf.runtime._best import Best
 from plainrlhf.runtime._checkpoints import Checkpoints
 from plainrlhf.runtime._flags import Flags
@@ -64,11 +64,17 @@ class TrainingRun:
         script = _calling_script(algorithm)
         self.folder = _folder.made(flags.output_dir, script.name, workers)
         self.total_steps = batches.total_steps
+        server = getattr(config, "server", models.ServerFlags())
+        _flags.check_server(server, getattr(config, "top_p", 1))
         if flags.dry_run:
+            if server.vllm_url:
+                console.say(
+                    f"The server: {models.server_command(server.vllm_url, model_flags, batches.train.max_length)}"
+                )
             if workers.is_main:
                 batches.train.preview(self.folder)
             if plan:
-                plan.check(model_flags, batches.train, batches.size, workers)
+                plan.check(model_flags, batches.train, workers)
             sys.exit(0)
 
         logs = [(self.folder / name).resolve() for name in _log.FILES]
@@ -103,11 +109,14 @@ class TrainingRun:
         self._log = _log.Log(self.folder, workers.is_main)
         self._bar: tqdm | None = None
         self._warnings: set[str] = set()
+        if server.vllm_url:
+            workers.server = models.Server(server, model_flags, batches.train.max_length, workers)
         self._evaluated_step = self.step or None  # a checkpoint is written after its step's evaluation
         if plan:
-            plan.check(model_flags, batches.train, batches.size, workers)
+            plan.check(model_flags, batches.train, workers)
             steps = self.total_steps - self.step
-            workers.planned_tokens = steps * plan.passes * plan.step_tokens(batches.train, batches.size)
+            sequences = steps * batches.size * max(plan.samples, 1)
+            workers.planned_tokens = sequences * plan.passes * batches.train.longest
             if plan.samples:
                 workers.planned_decode_steps = steps * (batches.train.max_new_tokens or batches.train.max_length)
 
@@ -148,6 +157,8 @@ class TrainingRun:
             self._outputs.rehearse(self._checkpoints.most_to_add(self.flags.save_every, self.total_steps))
             self._folder.write_record(inputs=inputs)
             self._folder.keep_origins(self._script, self._batches.train, bool(self._resumed))
+        if workers.server:
+            workers.server.follow(self._outputs.model, self._outputs.for_a_server)
         tracker = _tracking.Tracker(self.folder, record) if self.flags.track and workers.is_main else None
         board_step = self.step + bool(self._resumed) if self.flags.tensorboard else None
         self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker, board_step)
@@ -381,7 +392,6 @@ class TrainingRun:
             self._folder.write_record(finished=True)
             self._log.close()
             self._folder.release()
-            _health.warn_if_past_its_best(_log.read_metrics(self.folder), self.flags.keep_best)
             console.say(f"model: {self.folder}\ncurves: {self.folder / 'curves.png'}")
         # Not a gather: gloo's thread might free its tensors while Python exits, which aborts the process.
         self._workers.accelerator.wait_for_everyone()
@@ -416,7 +426,6 @@ def begin(
         rewards=getattr(config, "rewards", None),
         samples=samples,
         passes=flags.get("ppo_epochs", 1),
-        minibatches=flags.get("num_minibatches", 1),
     )
     run = TrainingRun(algorithm, config, config.run, config.weights, batches, evals, workers, replace(implied, **plan))
     torch.manual_seed(config.seed)  # for any new weights

@@ -1,7 +1,6 @@
 """run.json: what a run is, and whether --resume continues the same one."""
 
 import dataclasses
-import datetime
 import enum
 import functools
 import hashlib
@@ -98,11 +97,9 @@ def with_earlier_defaults(config: _Config, flags: Flags | None = None) -> _Confi
             if isinstance(default, tuple | Path) and stored[name] is not None:  # JSON has neither
                 kept[name] = type(default)(stored[name])
 
-    # Where run.json does not hold the day, it was written on it.
-    written = datetime.date.fromtimestamp(next(folder.glob("run.json"), folder).stat().st_mtime).isoformat()
     for name, part in vars(config).items():
         if isinstance(part, data.Flags):
-            day = part.template_date or record.get("template_date", written)
+            day = part.template_date or record.get("template_date")
             kept[name] = dataclasses.replace(part, template_date=day)
     return dataclasses.replace(config, **kept)  # type: ignore[type-var]
 
@@ -133,12 +130,8 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
 
 def taken_over(earlier: Json, record: Json) -> Json:
     """What a resumed run's record keeps of the one before."""
-    # What a stored best.json that does not say so itself was evaluated on, if that is known.
-    first_eval_data = earlier.get("first_eval_data")
-    if "eval_data" not in earlier and not _changed_flags(earlier, record) & {"eval_dataset", "eval_split"}:
-        first_eval_data = record["eval_data"]
     at_default = {*earlier["at_default"], *record["at_default"]}.intersection(record["flags"])
-    return {"inputs": earlier.get("inputs", {}), "first_eval_data": first_eval_data, "at_default": sorted(at_default)}
+    return {"inputs": earlier.get("inputs", {}), "at_default": sorted(at_default)}
 
 
 def _changed_flags(earlier: Json, record: Json) -> set[str]:

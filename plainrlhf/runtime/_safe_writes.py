@@ -21,7 +21,6 @@ _CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model
 MODEL_FILE = r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 MODEL_FILE += r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
 MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model|adapter_base\.json"
-_BESIDE_A_MODEL = r"state\.safetensors|README\.md|\w*processor_config\.json"
 _RESUME_ADVICE = "Earlier checkpoints are intact: free some space, and repeat the command with --resume."
 
 
@@ -131,9 +130,7 @@ def is_as_written(listing: Path) -> bool:
     if folder.is_symlink() or not (content := json_if_ours(listing)):
         return False
     names = [name for name in _overwriting.files_in(folder) if name != listing.name]
-    presumed = [name for name in names if re.fullmatch(f"{MODEL_FILE}|{_BESIDE_A_MODEL}", name)]
-    written = _overwriting.listed_in(listing, content, presumed)
-    return all(_overwriting.is_ours(folder, name, written) for name in names)
+    return all(_overwriting.is_ours(folder, name, content.get("written", {})) for name in names)
 
 
 def delete(folder: Path) -> None:

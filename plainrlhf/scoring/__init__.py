@@ -15,21 +15,3 @@ from plainrlhf.scoring._environments import EnvironmentFlags, Environments
 from plainrlhf.scoring._episodes import Episode, Episodes
 from plainrlhf.scoring._functions import Flags, Functions
 from plainrlhf.scoring._rewards import Rewards, completion
-
-__all__ = [
-    "FAILED",
-    "EnvironmentFlags",
-    "Environments",
-    "Episode",
-    "Episodes",
-    "Flags",
-    "Functions",
-    "Ids",
-    "Rewards",
-    "as_episodes",
-    "as_scores",
-    "check",
-    "check_environment",
-    "completion",
-    "load_functions",
-]

@@ -73,8 +73,6 @@ def _function_scores(
     whole_groups = math.ceil(len(responses) / group_size) * group_size  # as a step has them
     batch = list(itertools.islice(itertools.cycle(responses), whole_groups))
     reply = _rewards.ask(functions, tokenizer, [prompt] * len(batch), batch, {"max_steps": 1, "epoch": 0.0})
-    if reply.failure:
-        raise reply.failure
     return torch.stack(reply.scores)[:, : len(responses)]
 
 

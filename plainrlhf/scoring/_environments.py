@@ -10,7 +10,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -182,17 +182,7 @@ class Environments:
             raise StepError(f"{self.label}: {cause}") from None
 
     def _on_main(self, action: Callable[[], _Result]) -> _Result:
-        outcome: _Result | StepError | None = None
-        if self._workers.is_main:
-            try:
-                with self._guarded():
-                    outcome = action()
-            except StepError as error:
-                outcome = error
-        outcome = self._workers.gather(outcome)[0]
-        if isinstance(outcome, StepError):
-            raise outcome
-        return cast(_Result, outcome)
+        return self._workers.on_main(self._guarded()(action))
 
 
 def _metrics_of(instances: list[Any]) -> dict[str, list[float]]:

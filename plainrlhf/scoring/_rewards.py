@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor
 
 from plainrlhf import models
-from plainrlhf.console import StepError
 from plainrlhf.data import Tokenizer
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Columns, Prompt, Tokens
@@ -25,7 +24,6 @@ class _Reply:
     extras: list[Columns]  # for each response's sample
     scores: list[Tensor] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=dict)
-    failure: StepError | None = None
 
     def log_metric(self, name: str, value: float) -> None:
         if name in OUR_METRICS:
@@ -74,15 +72,7 @@ class Rewards:
             scores.append(self._ask_model(self._model, prompts, responses))
 
         # Functions run once, on the whole batch, so that they may be random or compare the completions.
-        asker = self._workers.rank if self._workers.open_splits else 0  # inside a split each process has its own batch
-        reply = _Reply(extras=[])
-        if self._workers.rank == asker:
-            reply = ask(self._functions, self.tokenizer, prompts, responses, progress or {})
-        replies = self._workers.gather(reply)
-        for each in replies:
-            if each.failure:
-                raise each.failure
-        reply = replies[asker]
+        reply = self._workers.on_main(lambda: ask(self._functions, self.tokenizer, prompts, responses, progress or {}))
 
         table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
         has_failed = table.isinf().any(1)
@@ -150,10 +140,7 @@ def ask(
     # A function gets deep copies, and a copy of a bound method would log to a copy of the reply.
     arguments["log_metric"] = lambda name, value: reply.log_metric(name, value)
     arguments["log_extra"] = lambda column, values: reply.log_extra(column, values)
-    try:
-        reply.scores = functions(arguments, len(prompts))
-    except StepError as error:
-        reply.failure = error
+    reply.scores = functions(arguments, len(prompts))
     return reply
 
 

@@ -97,6 +97,8 @@ def blaming(label: str, limit: TimeLimit) -> Iterator[None]:
             yield
     except Interrupted as interruption:
         raise StepError(*interruption.args) from None
+    except UserError as error:  # which has said all that there is to say
+        raise StepError(f"{label}: {error}") from None
     except KeyboardInterrupt:
         raise StepError(f"{label} was interrupted.", 130) from None
     except BaseException:  # exit() and a cancelled task are no Exceptions

@@ -157,3 +157,32 @@ def test_compare_formats_prompts_as_the_run_did(has_template):
     flags = {"model": [base, "run"], "dataset": PAIRS[20:26], "reward_fn": VOWELS}
     assert results(**flags) == results(chat=True, chat_template="chat.jinja", **flags)
     assert judged(model=[base, "run"])[0] == [{"role": "user", "content": PAIRS[20]["prompt"]}]
+
+
+def row_fn(body):
+    Path("rows.py").write_text(f"def convert(row):\n    return {body}\n")
+    return "rows.py:convert"
+
+
+def test_the_examples_of_one_row_stay_together():
+    function = row_fn("[row, row | {'prompt': row['prompt'] + row['chosen']}]")
+    flags = data.Flags(kit.write_rows(PAIRS[:40]), row_fn=function, eval_fraction=0.3)
+    train, evals = data.load_pairs(flags, tokenizer())
+    rows = [{pair.row for pair in each} for each in (train, evals["held-out"])]
+    assert not rows[0] & rows[1] and 5 < len(rows[1]) < 20
+
+
+def test_compare_knows_a_trained_row_whatever_a_function_made_of_it():
+    kit.train("dpo", dataset=PAIRS[:20], row_fn=row_fn("row | {'prompt': 'Q: ' + row['prompt']}"), eval_fraction=0.4)
+    trained = {sample for sample in prompts_of(PAIRS[:20])}
+    held_out = {prompt.removeprefix("Q: ") for prompt in judged(dataset=None, row_fn="rows.py:convert")}
+    assert held_out < trained and judged(dataset=None, eval_dataset="rows.jsonl") == held_out
+    edited = row_fn("row | {'prompt': 'Ask: ' + row['prompt']}")
+    assert {prompt.removeprefix("Ask: ") for prompt in judged(dataset=None, row_fn=edited)} <= held_out
+
+
+def test_compare_takes_the_examples_that_a_run_on_the_default_data_held_out():
+    kit.train("sft", dataset=None, num_samples=0)
+    expected = [row["prompt"][0]["content"] for row in kit.read_rows(kit.ROOT / "examples/pairs_test.jsonl")]
+    results(model=[kit.tiny(), "run"], dataset=None)
+    assert {row["prompt"][0]["content"] for row in kit.read_rows("report/scores.jsonl")} == set(expected)

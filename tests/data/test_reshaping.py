@@ -12,7 +12,7 @@ from running import assert_same_run
 from samples import BAD, GOOD, PAIR, PROMPT, USER, saved, sides
 
 import compare
-from plainrlhf import console
+from plainrlhf import console, data
 from plainrlhf.console import UserError
 
 MANUAL = (kit.ROOT / "docs" / "data.md").read_text("utf-8")
@@ -259,17 +259,55 @@ RECIPES = {
         "dpo",
         [
             {"info": info, "summaries": [{"text": " b"}, {"text": " a"}], "choice": 1}
-            for info in ({"post": "Q", "article": None}, {"post": None, "article": "Q"})
+            for info in ({"post": "Q", "article": None}, {"article": "Q"})
         ],
         [PLAIN | {"prompt": "Q\n\nTL;DR:"}] * 2,
     ),
-    "HelpSteer's preferences": (
+    "HelpSteer3's preferences": (
         "dpo",
         [
             {"context": [USER], "response1": one, "response2": two, "overall_preference": lean}
             for one, two, lean in [("B", "A", 1), ("A", "B", -3), ("B", "A", 0)]
         ],
         [PAIR] * 2,
+    ),
+    "HelpSteer2's ratings": (
+        "dpo",
+        [
+            {"prompt": "P\n<extra_id_1>Assistant\nR\n<extra_id_1>User\nQ", "response": text, "helpfulness": stars}
+            for text, stars in [("B", 0), ("A", 3)]
+        ],
+        [PAIR | {"prompt": PROMPT.replace("Q", "P") + "R<|im_end|>\n" + PROMPT}],
+    ),
+    "HelpSteer2's preferences": (
+        "dpo",
+        [
+            {"split": split, "prompt": "Q", "response_1": "B", "response_2": "A", "preference_strength": 3}
+            for split in ("train", "val")
+        ],
+        [PAIR],
+    ),
+    "ms-swift's agent chats": (
+        "sft",
+        [
+            {
+                "messages": [
+                    USER,
+                    {"role": "tool_call", "content": '{"name": "f", "arguments": {}}', "loss": False},
+                    {"role": "tool_response", "content": "R"},
+                    GOOD,
+                ]
+            }
+        ],
+        [
+            {
+                "text": PROMPT
+                + '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|im_end|>\n'
+                + PROMPT.replace("Q", "<tool_response>\nR\n</tool_response>")
+                + "A<|im_end|>",
+                "trained": "A<|im_end|>",
+            }
+        ],
     ),
     "RewardBench 2": (
         "dpo",
@@ -283,15 +321,33 @@ RECIPES = {
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_each_recipe_in_the_manual(name, line, suffix):
     script, rows, expected = RECIPES[name]
-    Path("rows.py").write_text(re.search("```python\n(.*?)```", MANUAL, re.DOTALL)[1])
     flags = {words[0].replace("-", "_"): words[1:] or True for words in map(shlex.split, f" {line}".split(" --")[1:])}
     assert kit.preview(script, saved(rows, suffix), **flags) == expected
     if suffix == "parquet":
         assert len(kit.train(script, dataset="rows.parquet", max_steps=1, **flags)) == 1
 
 
+def test_a_rows_own_split_decides_where_one_file_holds_both():
+    rows = [pair | {"split": split} for pair, split in zip(kit.PAIRS, ["train", "valid2", "train"], strict=False)]
+    flags = data.Flags(kit.write_rows(rows), eval_dataset=["rows.jsonl"])
+    train, evals = data.load_pairs(flags, data.load_tokenizer(kit.tiny()))
+    assert [pair.row for pair in train] == [1, 3] and [pair.row for pair in evals["rows"]] == [2]
+    assert len(kit.preview("dpo", rows, split="valid2")) == 1
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_lines_that_are_bare_lists_of_messages_are_chats(count):
+    Path("bare.jsonl").write_text((json.dumps([USER, GOOD]) + "\n") * count)
+    assert kit.preview("sft", "bare.jsonl") == kit.preview("sft", [{"messages": [USER, GOOD]}] * count)
+
+
+def test_too_many_rated_answers_to_one_prompt_are_refused():
+    rows = [{"prompt": "Q", "response": f" {number}", "stars": number} for number in range(2000)]
+    with pytest.raises(UserError, match=r"2,000 ranked answers.*limit is 256"):
+        kit.preview("dpo", rows, columns="score=stars")
+
+
 def test_a_run_resumes_with_other_columns_that_give_the_same_tokens():
-    """As one does that began on a layout which is no longer guessed."""
     flags = {"save_every": 1, "lr_schedule": "constant"}
     kit.train("dpo", dataset=kit.PAIRS[:8], output_dir="straight", max_steps=3, **flags)
     kit.train("dpo", dataset=kit.PAIRS[:8], **flags)

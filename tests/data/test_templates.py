@@ -143,7 +143,7 @@ def test_a_completion_cannot_forge_an_encoders_separator():
 def test_a_long_chat_costs_in_step_with_its_length_and_gets_the_same_tokens(monkeypatch):
     tokenizer, messages = data.load_tokenizer(model_with("qwen3")), chat(*["the fox " * 20, "so it goes"] * 20)
     expected = tokenizer.encode_answers(Row([], [messages]))
-    monkeypatch.setattr(chat._tokenizer, "_MAX_PREFIX_CHARS", 0)
+    monkeypatch.setattr("plainrlhf.chat._tokenizer._MAX_PREFIX_CHARS", 0)
     assert tokenizer.encode_answers(Row([], [messages])) == expected
 
     renders, render = [], tokenizer.hf.apply_chat_template

@@ -1,5 +1,6 @@
 """Exactly which tokens are trained."""
 
+import functools
 import shutil
 
 import kit
@@ -159,3 +160,22 @@ def test_template_arguments_come_from_a_column():
     assert ["<think>" in row["prompt"] for row in kit.preview("ppo", rows, model=model_with("qwen3"))] == [True, False]
     rows = [row | {"chat_template_kwargs": {"date_string": "TODAY"}} for row in kit.CHATS[:1]]
     assert "TODAY" in kit.preview("reward", rows, model=model_with("llama3_1"))[0]["prompt"]
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_each_turn_follows_the_prompt_of_inference_where_the_template_rewrites_history(thinks):
+    thought = "<think>\nTwo pairs.\n</think>\n\n" * thinks
+    messages = chat("2+2?", f"{thought}4", "Doubled?", f"{thought}8")
+    options = {"enable_thinking": thinks}
+    rows = kit.preview("sft", [{"messages": messages, "chat_template_kwargs": options}], model=model_with("qwen3"))
+    render = functools.partial(tokenizer_with("qwen3").hf.apply_chat_template, tokenize=False, **options)
+    assert [row["trained"] for row in rows] == [f"{thought}4<|im_end|>", f"{thought}8<|im_end|>"]
+    for row, turn in zip(rows, (1, 3), strict=True):
+        assert row["text"] == render(messages[:turn], add_generation_prompt=True) + row["trained"]
+    assert len(kit.preview("sft", [{"messages": messages}], model=model_with("qwen2_5"))) == 1
+
+
+def test_a_special_token_of_the_users_is_one_token_and_a_control_token_is_not():
+    folder = kit.tiny(specials=("<|im_start|>", "<|im_end|>", "<|yes|>"))
+    (pair,) = kit.load_pairs([{"prompt": "Q", "chosen": "<|yes|>", "rejected": "<|im_start|>"}], folder, chat=True)
+    assert pair.chosen.answer == [3, 2] and 1 not in pair.rejected.answer

@@ -59,7 +59,7 @@ def test_the_pretended_device_refuses_counts_and_runs_out(on):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize("profile", ["H100", "T4", "MPS"])
-def test_memory_is_flat_and_as_planned(script, profile, on, monkeypatch, capsys, without_the_garbage_collector):
+def test_memory_is_flat(script, profile, on, monkeypatch, capsys, without_the_garbage_collector):
     flags = {"model": wide(), "dataset": ROWS, "batch_size": 8, "max_steps": 3, "torch_compile": "off"}
     if script in ("ppo", "grpo"):
         flags |= {"reward_model": wide(labels=1), "max_new_tokens": 4}
@@ -84,7 +84,6 @@ def test_memory_is_flat_and_as_planned(script, profile, on, monkeypatch, capsys,
     assert max(alive) - min(alive) < 0.002 * alive[0]
     assert all(line.get("sampler_gap", 0) < 0.05 for line in lines)
     said = capsys.readouterr().out
-    assert float(re.search(r"about ([\d.]+) MB planned", said)[1]) * 1e6 == pytest.approx(device.peak, rel=0.25)
     assert ("slower" in said) == (profile != "H100")
     assert (device.replays > 0) == (profile == "H100" and script != "reward")
     assert {"T4": "grouped attention", "MPS": "a copy that may outlive its source"}.get(profile) not in device.events
@@ -103,16 +102,20 @@ def test_a_24_gb_card_trains_evaluates_and_resumes_with_lora(script, on):
     assert [line["step"] for line in lines] == [0, 1, 2] and not kit.same_weights("run", "run/checkpoint-1")
 
 
-@pytest.mark.parametrize("flags", [{"lora_rank": 4}, {"gradient_checkpointing": True}, {"micro_batch_tokens": 200}])
-def test_the_plan_follows_the_flags(flags, on, capsys):
+@pytest.mark.parametrize("profile", ["RTX 3090", "T4"])
+@pytest.mark.parametrize("flags", [{}, {"lora_rank": 4}, {"gradient_checkpointing": True}])
+def test_the_least_memory_is_what_a_pair_at_a_time_takes(flags, profile, on, capsys):
     model = wide()
-    with on("RTX 3090") as device:
-        kit.train("dpo", model=model, dataset=ROWS, batch_size=8, torch_compile="off", **flags)
-    planned = re.search(r"about ([\d.]+) MB planned", capsys.readouterr().out)[1]
-    assert float(planned) * 1e6 == pytest.approx(device.peak, rel=0.25)
+    rows = [row | {side: row[side] * 5 for side in ("chosen", "rejected")} for row in ROWS]
+    with on(profile) as device:
+        kit.train("dpo", model=model, dataset=rows, micro_batch_tokens=1, torch_compile="off", **flags)
+    least = re.search(r"at least ([\d.]+) MB", capsys.readouterr().out)[1]
+    assert float(least) * 1e6 == pytest.approx(device.peak, rel=0.25)
 
 
-@pytest.mark.parametrize(("size", "advice"), [(6e6, "--gradient-checkpointing"), (3.6e6, "--lora-rank 16")])
+@pytest.mark.parametrize(
+    ("size", "advice"), [(6e6, "--gradient-checkpointing"), (3.6e6, "--gradient-checkpointing --lora-rank 16")]
+)
 def test_a_run_that_cannot_fit_is_refused_at_once_with_flags_that_fit(size, advice, on):
     flags = {"model": wide(), "dataset": [row | {"prompt": row["prompt"] * 4} for row in ROWS], "torch_compile": "off"}
     with on("T4", size) as device:
@@ -286,7 +289,7 @@ def test_the_processes_wait_for_hours(monkeypatch):
 
 @pytest.mark.parametrize(
     ("script", "flags", "tokens"),
-    [("sft", {}, 4 * 13), ("dpo", {}, 4 * 16), ("grpo", {"ppo_epochs": 3}, 3 * 2 * (10 + 4 * 6))],
+    [("sft", {}, 4 * 13), ("grpo", {"ppo_epochs": 3}, 3 * 8 * (10 + 6))],
 )
 def test_the_tokens_that_decide_on_compiling_are_those_that_are_trained(script, flags, tokens, monkeypatch):
     planned = []
@@ -297,10 +300,10 @@ def test_the_tokens_that_decide_on_compiling_are_those_that_are_trained(script, 
     assert planned == [2 * tokens]
 
 
-@pytest.mark.parametrize(("profile", "compiles"), [("H100", False), ("RTX 3090", True)])
-def test_a_slower_card_compiles_a_shorter_run(profile, compiles, on):
-    with on(profile):
+@pytest.mark.parametrize(("operations", "compiles"), [(1e16, False), (1e17, True)])
+def test_a_long_run_is_compiled(operations, compiles, on):
+    with on("H100"):
         workers = parallel.Workers(parallel.Flags())
         policy = models.load_policy(models.Flags(kit.tiny()), kit.data.load_tokenizer(kit.tiny()), workers)
-        workers.planned_tokens = 1e16 / 6 / sum(weight.numel() for weight in policy.parameters())
+        workers.planned_tokens = operations / 6 / sum(weight.numel() for weight in policy.parameters())
         assert workers.prepare(policy).is_compiled == compiles

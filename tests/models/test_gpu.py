@@ -54,3 +54,17 @@ def test_an_update_takes_episodes_and_scores_from_the_gpu():
     learner = ppo.build(config)
     ids = torch.tensor([[5, 6], [7, 8]], device=learner.workers.device)
     assert ppo.update(learner, ids, ids, list(ids[:, 0].float()), config)["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("name", ["tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"])
+def test_no_fast_path_is_turned_down(name, is_frozen, capsys):
+    flags = models.Flags(kit.tiny("qwen2") if name == "tiny" else kit.real(name))
+    workers = parallel.Workers(parallel.Flags(torch_compile="on"))
+    if not models._fast_path_checks.has_flash_attention(workers.device, workers.compute_dtype):
+        pytest.skip("needs bf16 and FlashAttention")
+    workers.planned_decode_steps = 1
+    policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
+    policy = workers.prepare(models.frozen_copy(policy) if is_frozen else policy)
+    policy(common.collate([common.Tokens.join([5, 6], [7, 8, 9])]))
+    assert "slower" not in capsys.readouterr().out and policy.is_compiled and policy.sampler == "graphs"

@@ -208,6 +208,6 @@ def test_a_huge_seed_a_path_that_mentions_memory_and_an_old_transformers_are_nam
     shutil.copytree(kit.tiny(), "memory", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(UserError, match="cannot load the weights"):
         kit.train("sft", model="memory")
-    monkeypatch.setattr(kit.chat._loading.transformers, "__version__", "5.23.0")
+    monkeypatch.setattr("plainrlhf.chat._loading.transformers.__version__", "5.23.0")
     with pytest.raises(UserError, match="would sample wrongly"):
         kit.train("sft")

@@ -2,9 +2,7 @@
 
 import errno
 import json
-import os
 import shutil
-import time
 from pathlib import Path
 
 import kit
@@ -50,15 +48,10 @@ def test_a_checkpoint_that_was_added_to_or_edited_is_not_pruned(name, capsys):
     assert checkpoints() == [1, 5, 6] and capsys.readouterr().err.count("so it is not deleted") == 1
 
 
-@pytest.mark.parametrize("is_edited", [False, True])
-def test_a_stored_checkpoint_without_a_list_is_pruned_unless_it_was_edited(is_edited):
+def test_a_stored_checkpoint_without_checksums_is_not_pruned():
     unpack("kto")
-    for path in Path("kto/run/checkpoint-2").iterdir():
-        os.utime(path, (time.time() - 60,) * 2)
-    if is_edited:
-        Path("kto/run/checkpoint-2/chat_template.jinja").write_text("mine")
     resume("kto", *first_command("kto"), "--save-every", "1", "--keep-checkpoints", "1")
-    assert checkpoints("kto/run") == [2] * is_edited + [4]
+    assert checkpoints("kto/run") == [2, 4]
 
 
 def test_a_resume_keeps_as_many_checkpoints_as_before_unless_told_otherwise():
@@ -88,16 +81,11 @@ def test_a_best_model_that_the_new_one_has_not_beaten_is_set_aside(change):
 
 
 @pytest.mark.curves
-@pytest.mark.parametrize("has_list", [True, False])
-def test_edited_files_of_the_model_are_set_aside(has_list, capsys):
+def test_edited_files_of_the_model_are_set_aside(capsys):
     kit.train("sft", **FLAGS)
-    names = ["chat_template.jinja", "generation_config.json"] + ["curves.png"] * has_list
+    names = ["chat_template.jinja", "generation_config.json", "curves.png"]
     for name in names:
         Path("run", name).write_text("mine")
-    if not has_list:
-        record = json.loads(Path("run/run.json").read_text())
-        del record["written"]
-        Path("run/run.json").write_text(json.dumps(record))
     kit.train("sft", max_steps=3, **FLAGS)
     assert contents("run/set-aside") == {Path(f"1-{name}"): b"mine" for name in names}
     assert "It is now run/set-aside/1-chat_template.jinja" in capsys.readouterr().err

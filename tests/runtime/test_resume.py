@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from running import assert_same_run, in_child, stopped_in_step
 
+from plainrlhf import runtime
 from plainrlhf.console import UserError
 
 # 10 rows in batches of 4: the checkpoint after step 4 is in the second epoch, and an epoch ends with a smaller batch.
@@ -167,3 +168,25 @@ def test_a_later_format_is_refused():
     state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 99'))
     with pytest.raises(UserError, match="format 99"):
         kit.train("dpo", resume=True, max_steps=3)
+
+
+def test_another_script_does_not_resume_a_copys_run():
+    kit.train(kit.edited("grpo", "mine", ("scores - kl_coef", "2 * scores - kl_coef")), save_every=2)
+    with pytest.raises(UserError, match=r"was written by grpo_mine\.py"):
+        kit.train("grpo", resume=True, max_steps=3)
+
+
+def test_a_run_never_empties_its_own_input():
+    kit.train("grpo", save_every=2)
+    before = Path("run/samples.jsonl").read_bytes()
+    with pytest.raises(UserError, match="overwrite its own data"):
+        kit.train("grpo", resume=True, max_steps=3, eval_dataset="run/samples.jsonl")
+    assert Path("run/samples.jsonl").read_bytes() == before
+
+
+def test_tensors_that_are_written_one_by_one_are_a_safetensors_file():
+    kinds = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.bfloat16, torch.float16, torch.float64]
+    tensors = {str(kind): torch.arange(6).view(2, 3).T.to(kind) for kind in kinds}
+    tensors |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 2)}
+    runtime._weights.write_tensors(tensors, Path("file"))
+    torch.testing.assert_close(safetensors.torch.load_file("file"), tensors)

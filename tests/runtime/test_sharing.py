@@ -18,9 +18,11 @@ import pytest
 import torch
 import transformers
 import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from plainrlhf import models
 from plainrlhf.console import UserError
+from plainrlhf.runtime import _model_card
 
 TOKEN = "hf_notARealTokenOnlyForThisTest"
 
@@ -116,10 +118,32 @@ def test_the_upload_is_the_saved_policy_and_nothing_else(hub, public):
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
 
 
-def test_a_push_leaves_one_model_and_other_files_alone(hub):
+def test_a_push_replaces_another_model_only_if_asked_and_leaves_other_files_alone(hub):
     hub.files = dict.fromkeys(["adapter_config.json", "adapter_model.safetensors", "pytorch_model.bin", "LICENSE"], b"")
-    kit.train("dpo", push_to_hub="me/model")
+    hub.is_private = True
+    with kit.gradients() as steps, pytest.raises(UserError, match=r"holds another model\. Add --hub-replace"):
+        kit.train("dpo", push_to_hub="me/model")
+    assert not steps and len(hub.files) == 4
+    kit.train("dpo", push_to_hub="me/model", hub_replace=True)
     assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "LICENSE"}
+
+
+def test_an_adapters_card_from_the_last_release_is_known_as_ours():
+    kit.train("dpo", lora_rank=2)
+    card = Path("run/README.md")
+    card.write_text(card.read_text() + "\nIn transformers, have this adapter generate with `eos_token_id=[0, 2]`.\n")
+    assert _model_card.is_ours(card)
+
+
+def test_tensorboard_gets_each_step_once_across_a_resume():
+    kit.train("grpo", tensorboard=True, save_every=2, max_steps=3)
+    shutil.rmtree("run/checkpoint-3")
+    Path("run/model.safetensors").unlink()
+    lines = kit.train("grpo", tensorboard=True, resume=True, max_steps=4)
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("score")
+    assert {event.step: event.value for event in events} == pytest.approx(
+        {each["step"]: each["score"] for each in lines}
+    )
 
 
 def test_a_card_on_the_hub_is_replaced_only_while_it_is_ours(hub):

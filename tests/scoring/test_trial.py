@@ -20,28 +20,24 @@ def reward(score):
 
 
 @pytest.mark.parametrize(
-    ("score", "doubt"),
+    ("score", "answer", "doubt"),
     [
-        ("text == str(right)", None),
-        ("text == right", "every answer gets the same score"),  # text is never a number
-        ("-len(text)", "the empty answer wins"),
-        ("text.isdecimal()", "the row's own answer does not win"),
-        ("None", "it applies to none"),
+        ("text == f'[{right}]'", None, None),  # no answer that could be right was tried
+        ("text == f'[{right}]'", "[{answer}]", None),
+        ("text == right", "{answer}", "--try-answer does no better"),  # text is never a number
+        ("-len(text)", None, "the empty answer wins"),
+        ("None", "{answer}", "--try-answer does no better"),
     ],
 )
-def test_a_dry_run_names_what_is_suspect(score, doubt, capsys):
-    kit.preview("grpo", ROWS, reward_fn=reward(score))
+def test_a_dry_run_warns_only_with_evidence(score, answer, doubt, capsys):
+    kit.preview("grpo", ROWS, reward_fn=reward(score), try_answer=answer)
     said, warned = capsys.readouterr()
     assert f"warning: mine: {doubt}" in warned if doubt else not warned
     if not doubt:
         table = dict(re.findall(r"^(\S.*?)  +(\d)$", said, re.MULTILINE))
-        assert table == {
-            "empty": "0",
-            "the prompt repeated": "0",
-            "its own answer": "1",
-            "its own topic": "0",
-            "another row's answer": "0",
-        }
+        stock = dict.fromkeys(["empty", "the prompt repeated", "its own answer", "its own topic"], "0")
+        assert table == stock | ({"--try-answer": "1"} if answer else {})
+        assert ("To try a right one" in said) != bool(answer)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -100,12 +100,12 @@ def shared_flags(*more):
     ]
 
 
-def study(arms, metric, seeds=2, more=()):
-    ablate.main(ablate.Config(arms, seeds, metric, output_dir="study"), shared_flags(*more))
+def study(arms, metric, seeds=2, more=(), reuse=False):
+    ablate.main(ablate.Config(arms, seeds, metric, output_dir="study", reuse=reuse), shared_flags(*more))
     return json.loads(Path("study/report.json").read_text())["arms"]
 
 
-def test_a_study_finds_a_gain_and_reuses_only_what_is_unchanged(launched, capsys):
+def test_a_study_finds_a_gain_and_only_the_same_study_reuses_its_runs(launched, capsys):
     Path("rate.py").write_text("RATE = 1e-2")
     kit.edited(
         "sft",
@@ -120,24 +120,38 @@ def test_a_study_finds_a_gain_and_reuses_only_what_is_unchanged(launched, capsys
     alone = kit.train("sft", dataset="rows.jsonl", eval_dataset="held.jsonl", seed=2, batch_size=8, learning_rate=None)
     assert first["values"][2] == alone[-1]["eval/loss"]
 
-    study(["sft.py", "sft_mine.py", "sft.py --weight-decay 1"], "perplexity", seeds=1)
+    study(["sft.py", "sft_mine.py"], "perplexity", seeds=3)
+    assert len(launched) == 6 and "6 runs in study are finished" in capsys.readouterr().out
+    more_arms = ["sft.py", "sft_mine.py", "sft.py --weight-decay 1"]
+    with pytest.raises(UserError, match="add --reuse"):
+        study(more_arms, "loss", seeds=1)
+    study(more_arms, "loss", seeds=1, reuse=True)
     assert len(launched) == 7
-    Path("rate.py").write_text("RATE = 0.0")
-    del sys.modules["rate"]
-    assert study(["sft.py", "sft_mine.py"], "loss", seeds=1)[1]["difference"] > 0 and len(launched) == 8
 
 
-def test_a_file_that_a_config_names_counts_as_part_of_the_arm():
-    Path("c.toml").write_text('reward_fn = ["r.py:f"]')
-    folders = set()
-    for score in "01":
-        Path("r.py").write_text(f"f = {score}")
-        folders.add(ablate.make_arm("grpo.py --config c.toml", [], Path()).folder)
-    assert len(folders) == 2
+def test_other_tokens_no_change_and_other_steps_are_named(launched):
+    arms = [
+        "dpo.py",
+        "dpo.py --max-length 20 --truncate --learning-rate 0",
+        "dpo.py --eval-every 7",
+        "dpo.py --max-steps 3",
+    ]
+    _, cut, same, longer = (
+        arm["verdict"] for arm in study(arms, "chosen_logprob", seeds=1, more=["--learning-rate", "1e-3"])
+    )
+    assert cut.endswith("their held-out rows") and same.startswith("identical") and "after 3 steps" in longer
+
+
+def test_a_kl_from_a_refreshed_reference_gets_no_verdict(launched):
+    script, edits = kit.worked_edits()["a_refreshed_reference"]
+    arms = ["grpo.py", f"{kit.edited(script, 'mine', *edits)}.py --refresh-every 1", "grpo.py --kl-coef 0.2"]
+    more = ["--reward-fn", f"{kit.REWARDS}:vowels", "--max-new-tokens", "2", "--batch-size", "8", "--kl-coef", "0.1"]
+    _, refreshed, other = study(arms, "kl", 1, [*more, "--learning-rate", "1e-2"])
+    assert "may change the reference" in refreshed["verdict"] and other["verdict"] == "cannot tell from one seed"
 
 
 def test_a_failed_run_is_shown_and_its_arm_gets_no_mean(launched, capsys):
-    kit.edited("sft", "frail", ("    torch.manual_seed(config.seed)\n", "    assert not config.seed, 'it broke'\n"))
+    kit.edited("sft", "frail", ("    weights = policy", "    assert not config.seed, 'it broke'\n    weights = policy"))
     _, frail = study(["sft.py", "sft_frail.py"], "loss")
     assert frail["values"][0] and (frail["values"][1], frail["mean"], frail["difference"]) == (None, None, None)
     assert (
@@ -190,9 +204,9 @@ def test_each_gpu_has_one_run_at_a_time(monkeypatch):
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGTERM")
 def test_a_study_that_is_stopped_resumes_its_cut_run(launched):
-    pause = "            run.seed(step)\n            if step == 1 and __import__('os').path.exists('pause'):\n"
+    pause = "            optimizer.zero_grad()\n            if step == 1 and __import__('os').path.exists('pause'):\n"
     pause += "                open('paused', 'w')\n                while not run.stop_requested(): pass\n"
-    arms = [f"{kit.edited('sft', 'slow', ('            run.seed(step)' + chr(10), pause))}.py", "sft.py"]
+    arms = [f"{kit.edited('sft', 'slow', ('            optimizer.zero_grad()' + chr(10), pause))}.py", "sft.py"]
     Path("pause").touch()
     command = [
         sys.executable,

@@ -13,7 +13,7 @@ import agent
 import common
 import grpo
 from plainrlhf import data, models, parallel, scoring
-from plainrlhf.chat import Turns
+from plainrlhf.chat import Row, Turns
 from plainrlhf.console import StepError, UserError
 
 USER = {"role": "user", "content": "Hello"}
@@ -257,7 +257,7 @@ def test_tool_calls_are_read_in_the_models_own_format_or_refused(name):
     except UserError as error:
         assert "cannot read this model's tool calls" in str(error) and name.startswith(UNREAD)
         return
-    asked = data._raw_rows.Row([USER], [[call("007 {St} Ives")]], template_kwargs={"tools": TOOLS})
+    asked = Row([USER], [[call("007 {St} Ives")]], template_kwargs={"tools": TOOLS})
     (tokens,) = tokenizer.encode_answers(asked)
     assert turns.tool_calls(tokens.answer, TOOLS) == [{"name": "tide", "arguments": {"port": "007 {St} Ives"}}]
 
@@ -267,7 +267,7 @@ def test_a_call_counts_only_where_it_is_made(name):
     turns, tokenizer = turns_for(name)
 
     def written(message):
-        (tokens,) = tokenizer.encode_answers(data._raw_rows.Row([USER], [[message]], template_kwargs={"tools": TOOLS}))
+        (tokens,) = tokenizer.encode_answers(Row([USER], [[message]], template_kwargs={"tools": TOOLS}))
         return tokenizer.decode(tokens.answer)
 
     def calls(text):

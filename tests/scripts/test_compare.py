@@ -308,3 +308,43 @@ def test_agents_are_judged_on_the_tasks_that_they_held_out():
     assert (
         1.75 < first["score"] == same["score"] < 1.85 and (same["win_rate"], same["kl"]) == (0.5, 0) and trained["kl"]
     )
+
+
+def test_it_takes_a_runs_limits_and_reward_model_and_only_names_its_code(capsys):
+    Path("mine.py").write_text("open('ran', 'w')\ndef zero(prompts): return [0] * len(prompts)")
+    kit.train("grpo", reward_model=kit.tiny(labels=1), reward_fn="mine.py:zero", max_new_tokens=3, max_length=99)
+    Path("ran").unlink()
+    first, _ = results(model=[kit.tiny(), "run"], max_new_tokens=None)
+    assert first["length"] <= 3 and first["score"] is not None and not Path("ran").exists()
+    assert json.loads(Path("report/report.json").read_text())["flags"]["max_length"] == 99
+    assert "add: --reward-fn mine.py:zero" in capsys.readouterr().out
+
+
+def test_a_shorter_winner_of_a_check_raises_no_doubt_about_length():
+    first = {"name": "theirs", "length": 9, "parts": {}}
+    ours = first | {
+        "name": "ours",
+        "win_rate": 0.9,
+        "win_rate_interval": [0.8, 1],
+        "win_rate_at_equal_length_interval": None,
+    }
+    for length, flags, has_doubt in [(3, {}, False), (12, {}, True), (3, {"reward_model": "model"}, True)]:
+        config = compare.Config(rewards=scoring.Flags(reward_fn=[VOWELS], **flags))
+        (line,) = compare.verdicts([first, ours | {"length": length}], first, config)
+        assert ("length" in line) == has_doubt
+
+
+@pytest.mark.parametrize("file", ["answers.jsonl", "pairs.jsonl"])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_sampled_answers_are_trained_by_their_scores_and_end_as_they_did(file, is_chat):
+    scores, ended = torch.tensor([[0.0, 2, 1]]), torch.tensor([[1.0, 0, 1]])
+    answers = compare.Answers([[" bad", " good but", " fair"]], scores, scores, ended, scores, {})
+    prompt = common.Prompt([1], [{"role": "user", "content": "Q"}] if is_chat else "Q")
+    Path(file).write_text(compare.training_data([prompt], answers, compare.Config())[file])
+    end = "<|im_end|>" if is_chat else kit.EOS
+    pairs = [(" good but", f" bad{end}"), (" good but", f" fair{end}"), (f" fair{end}", f" bad{end}")]
+    assert [(row["chosen"], row["rejected"]) for row in kit.preview("dpo", file)] == pairs[
+        : 3 if "answers" in file else 1
+    ]
+    assert [row["trained"] for row in kit.preview("kto", file)] == list(pairs[0])
+    assert all(end in row["chosen"] for row in kit.preview("reward", file))  # where every text is scored

@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -115,3 +116,21 @@ def test_qlora_trains_an_adapter_over_four_bit_weights(monkeypatch):
     assert metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert metrics[-1]["loss"] < 0.5
     assert hasattr(kit.stock("run"), "peft_config")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_the_token_loss_is_for_near_copies_in_any_layout(is_chat):
+    near_copies = [pair | {"rejected": pair["chosen"].replace(".", "!")} for pair in kit.PAIRS[:10]]
+    for name, rows, weight in [("ordinary", kit.PAIRS[:10], 0), ("near", near_copies, 1)]:
+        kit.train("dpo", dataset=rows, chat=is_chat, output_dir=name, max_steps=1)
+        assert json.loads(Path(name, "run.json").read_text())["flags"]["nll_weight"] == weight
+
+
+@pytest.mark.parametrize("script", ["dpo", "kto"])
+def test_a_short_run_gets_a_higher_rate_and_keeps_it_when_it_grows(script, capsys):
+    for steps, rate in [(5, "1e-05"), (50, "4e-06"), (5000, "1e-06")]:
+        kit.preview(script, kit.PAIRS[:4], learning_rate=None, max_steps=steps)
+        assert f"--learning-rate is {rate}, its default for {steps:,} steps" in capsys.readouterr().out
+    flags = {"learning_rate": None, "lr_schedule": "constant", "save_every": 2, "resume": True, "batch_size": 2}
+    kit.train(script, **flags)
+    assert kit.train(script, max_steps=21, **flags)[-1]["learning_rate"] == pytest.approx(1e-5)
