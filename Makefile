@@ -28,7 +28,7 @@ test-real: .venv/installed-dev
 	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/real
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/vllm
+	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rsP tests/vllm
 
 test-gpu: .venv/installed-dev
 	PLAINRLHF_TEST_GPU=1 PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/models/test_gpu.py
@@ -52,6 +52,8 @@ figures: figure-answer-key figure-results figure-hacking figure-ppo figure-examp
 figure-answer-key: .venv/installed
 	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
 	cp $(DRAWN)/key/answer_key.png docs/figures/answer_key.png
+	$(BIN)/python examples/answer_key.py ppo.py --task length --output-dir $(DRAWN)/critic
+	cp $(DRAWN)/critic/critic.png docs/figures/critic.png
 
 figure-results: .venv/installed
 	$(BIN)/python benchmarks/sums.py plot

@@ -5,10 +5,18 @@
 One script at one size is a part, meant to take under ten minutes. `--sizes tiny` rehearses it all on a CPU.
 """
 
+import contextlib
+import functools
 import importlib.util
 import itertools
 import json
+import shlex
+import subprocess
+import sys
 import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -16,9 +24,13 @@ from typing import Any, Literal, get_args
 import speed
 import tyro
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from plainrlhf import models
+
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _SHAPES: dict[str, dict[str, Any]] = {
-    "tiny": dict(zip(_KEYS, (32, 48, 2, 4, 2), strict=True)) | {"vocab_size": 2048},
+    "tiny": dict(zip(_KEYS, (64, 48, 2, 2, 1), strict=True)) | {"vocab_size": 2048, "tie_word_embeddings": False},
     "0.5B": dict(zip(_KEYS, (896, 4864, 24, 14, 2), strict=True)),
     "1.5B": dict(zip(_KEYS, (1536, 8960, 28, 12, 2), strict=True)),
     "7B": dict(zip(_KEYS, (3584, 18944, 28, 28, 4), strict=True)) | {"tie_word_embeddings": False},
@@ -37,6 +49,8 @@ class Config:
     """Ours, to compare at TRL's memory. By default we fill the GPU."""
     ppo_peer: str | None = None
     """A Python with TRL 1.12, the last release with PPO."""
+    vllm: str | None = None
+    """Sample from a server, started with these further options, as in: --vllm='--gpu-memory-utilization 0.3'"""
 
 
 def settings(script: str, per_update: int) -> list[dict[str, Any]]:
@@ -93,6 +107,25 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
     return speed.with_rollouts(job, str(scorer), 8 if is_tiny else 256, 8)
 
 
+@contextlib.contextmanager
+def serving(job: dict[str, Any], options: str | None) -> Iterator[list[str]]:
+    """For our run alone, so that TRL has the whole GPU for its own. Gives our flags."""
+    if options is None or "new_tokens" not in job:
+        yield []
+        return
+    url = "http://127.0.0.1:8765"
+    command = models.server_command(url, models.Flags(job["model"], lora_rank=job["lora_rank"]), 1024)
+    with subprocess.Popen(["env", *shlex.split(f"{command} {options}")], stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+                    break
+                time.sleep(1)
+            yield ["--vllm-url", url]
+        finally:
+            server.terminate()
+
+
 def main(config: Config) -> None:
     limit, lines = float(speed.in_own_process("matmul_rate()")), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,7 +135,8 @@ def main(config: Config) -> None:
             job = make_job(script, size, pairs, scratch)
             job["flags"] += ["--micro-batch-tokens", config.micro_batch_tokens] if config.micro_batch_tokens else []
             tried = settings(script, job["batch_size"] // job["minibatches"])
-            line = speed.compare(job, speed.Config(repeats=config.repeats, ppo_peer=config.ppo_peer), tried, limit)
+            options = speed.Config(repeats=config.repeats, ppo_peer=config.ppo_peer)
+            line = speed.compare(job, options, tried, limit, functools.partial(serving, job, config.vllm))
             lines.append(line.replace(script, f"{script} {size}", 1))
             print(f"  {lines[-1]}", flush=True)
     print(speed.HEADING, *lines, sep="\n")

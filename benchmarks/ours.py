@@ -17,4 +17,6 @@ if __name__ == "__main__":
     script.main(config)
     steps = [json.loads(line) for line in Path(config.run.output_dir, "metrics.jsonl").read_text().splitlines()]
     length = sum(step.get("length", 0) for step in steps) / len(steps)
-    print("\n" + json.dumps({"seconds": steps[-1]["seconds"], "gigabytes": peak.gigabytes(), "length": length}))
+    seconds = steps[-1]["seconds"]
+    sending = sum(step.get("send_seconds", 0) for step in steps) / seconds
+    print("\n" + json.dumps({"seconds": seconds, "gigabytes": peak.gigabytes(), "length": length, "sending": sending}))

@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -254,18 +256,26 @@ def summary(results: list[dict[str, float]], examples: int) -> tuple[float, floa
     return rate, memory, f"{rate:.2f} ({rates[0]:.2f} to {rates[-1]:.2f}) | {memory:.2f}"
 
 
-def compare(job: dict[str, Any], config: Config, settings: list[dict[str, Any]], limit: float) -> str:
+def compare(
+    job: dict[str, Any],
+    config: Config,
+    settings: list[dict[str, Any]],
+    limit: float,
+    serving: Callable[[], AbstractContextManager[list[str]]] = lambda: nullcontext([]),
+) -> str:
     python = config.ppo_peer if job["script"] == "ppo" else sys.executable
     has_peer = python and not subprocess.run([python, "-c", "import trl"], capture_output=True).returncode
     settings = settings if config.peer_setting is None else [settings[config.peer_setting]]
     setting = fastest_setting(python, job, settings) if python and has_peer else None
     flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
     flags += ["--nll-weight", 0] if job["script"] == "dpo" else []  # as in TRL
+    flags += ["--max-steps", job["steps"], "--learning-rate", job["learning_rate"]]
     ours, theirs = [], []
     for _ in range(config.repeats):
-        ours.append(
-            run_ours(job["script"], *flags, "--max-steps", job["steps"], "--learning-rate", job["learning_rate"])
-        )
+        with serving() as server:
+            ours.append(run_ours(job["script"], *flags, *server))
+        if server:
+            print(f"  sending the weights took {ours[-1]['sending']:.0%} of our time", flush=True)
         if python and setting:
             theirs.append(run_peer(python, job, setting))
     examples = job["steps"] * job["batch_size"]

@@ -90,11 +90,6 @@ class Pair:
         return _key(self.chosen.ids, self.chosen.scored, self.rejected.ids, self.rejected.scored)
 
 
-def tokens_of(example: Any, is_padded: bool) -> int:
-    """What it costs in a forward pass."""
-    return example.padded_size if is_padded and isinstance(example, Pair) else example.size
-
-
 @dataclass
 class Labelled:
     """One answer with a thumbs up or down."""

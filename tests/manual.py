@@ -48,9 +48,9 @@ def stand_in_for_the_world(block):
     folders |= dict.fromkeys([*_CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct"], kit.tiny(longest=2048))
     folders["distilbert/distilgpt2"] = kit.tiny("gpt2", layers=6, template=None)  # its configs name layers
     folders["distilbert/distilbert-base-uncased-finetuned-sst-2-english"] = sentiment_classifier()
-    if "--merge-lora" in block and "runs/mine" in block:
-        kit.train("dpo", lora_rank=2, save_every=1, output_dir="runs/mine")
-        block += " --output-dir runs/mine"
+    if "plainrlhf merge" in block:
+        kit.train("dpo", lora_rank=2, output_dir="runs/adapter")
+        block += " --output-dir runs/adapter --output-dir runs/merged"
     written = re.findall(r"--output-dir (\S+)", block)
     for name in dict.fromkeys(re.findall(r"runs/[\w/-]+", block)):
         if not name.startswith(tuple(written)) and not any(each.startswith(name) for each in written):

@@ -48,11 +48,8 @@ class Cached:
             self._edges = torch.arange(len(slots) + 1, device=slots.device).int()
             return
         columns = torch.arange(max(lengths.tolist()))
-        self._slots = slots
-        self._gathers = 2 * len(slots) < count  # else reading idle slots too beats copying
+        self._rows = slots if len(slots) < count else slice(None)  # which spares a copy
         self._visible = ((first[:, None] <= columns) & (columns < lengths[:, None]))[:, None, None]
-        if not self._gathers:
-            self._visible = self._visible.new_ones(count, 1, 1, len(columns)).index_copy_(0, slots, self._visible)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """(R, A, D) over (S, room, G, D). The heads that share a key go in as that many queries, so it is read once."""
@@ -77,12 +74,8 @@ class Cached:
         return output.unflatten(0, (-1, share)).transpose(1, 2).flatten(1, 2)
 
     def _on_cpu(self, grouped: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        rows = self._slots if self._gathers else slice(None)
-        keys, values = (each[rows, : self._visible.shape[-1]].transpose(1, 2) for each in (keys, values))
-        if not self._gathers:
-            grouped = grouped.new_zeros(len(keys), *grouped.shape[1:]).index_copy_(0, self._slots, grouped)
-        output = F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
-        return output if self._gathers else output[self._slots]
+        keys, values = (each[self._rows, : self._visible.shape[-1]].transpose(1, 2) for each in (keys, values))
+        return F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
 
 
 def _segments(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -26,12 +26,6 @@ class _RewardFlags(Protocol):
     reward_label: str | None
 
 
-class _Outlines(NamedTuple):
-    trained: list[Model]
-    frozen: list[Model]
-    passing: list[Model]  # gone before the first step
-
-
 @dataclasses.dataclass
 class Plan:
     """What a script will load and do. --model is trained, as a policy unless it `is_scorer`."""
@@ -49,14 +43,13 @@ class Plan:
     def check(self, flags: Flags, train: data.Dataset, workers: Workers) -> None:
         """Refuse what loading would refuse, say what memory the run needs, and refuse a run that cannot fit."""
         try:
-            outlines = self._outlines(flags, train, workers)
+            least = self.least_bytes(flags, train, workers)
         except UserError:
             raise
         except Exception as error:  # a model's own code may need real weights
             console.say(f"The models cannot be checked before they load ({console.first_line(error)}).")
             return
         free = min(workers.gather(parallel.free_memory(workers.device)))
-        least = _least_bytes(outlines, train, workers)
         console.say(f"memory: at least {_size(least)} is needed, and {_size(free)} is free")
         if least > free and workers.device.type != "cpu" and not workers.flags.micro_batch_tokens:
             raise UserError(
@@ -65,15 +58,15 @@ class Plan:
             )
 
     def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers) -> float:
-        return _least_bytes(self._outlines(flags, train, workers), train, workers)
-
-    def _outlines(self, flags: Flags, train: data.Dataset, workers: Workers) -> _Outlines:
+        """With a row at a time."""
         tokenizer = train.tokenizer
         workers = copy.copy(workers)
         workers.loads_weights = False
         task: _loading.Task = "SEQ_CLS" if self.is_scorer else "CAUSAL_LM"
         hf = _loading.load(flags.model, "--model", task, flags, tokenizer, workers)
-        trained, frozen, passing = outlines = _Outlines([Model(hf, tokenizer, workers.compute_dtype)], [], [])
+        trained = [Model(hf, tokenizer, workers.compute_dtype)]
+        frozen: list[Model] = []
+        passing: list[Model] = []  # gone before the first step
         if self.has_copy:
             frozen.append(_roles.frozen_copy(trained[0]))
         if self.reference:
@@ -91,7 +84,10 @@ class Plan:
             model.packed = not workers.flags.plain_kernels and (
                 workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
             )
-        return outlines
+
+        shards = workers.count if workers.flags.fsdp else 1
+        training = parallel.training_bytes(trained, train.largest(trained[0].packed), shards)
+        return _weight_bytes(trained + frozen) / shards + max(training, _weight_bytes(passing) / shards)
 
     def _advice(self, flags: Flags, train: data.Dataset, free: float, workers: Workers) -> str:
         words = []
@@ -103,14 +99,6 @@ class Plan:
                 if self.least_bytes(flags, train, workers) <= parallel.USABLE * free:
                     return f"It would fit with: {' '.join(words)}. On several GPUs, --fsdp helps too."
         return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
-
-
-def _least_bytes(outlines: _Outlines, train: data.Dataset, workers: Workers) -> float:
-    """With a row at a time."""
-    shards = workers.count if workers.flags.fsdp else 1
-    weights = _weight_bytes(outlines.trained + outlines.frozen) / shards
-    training = parallel.training_bytes(outlines.trained, train.largest(outlines.trained[0].packed), shards)
-    return weights + max(training, _weight_bytes(outlines.passing) / shards)
 
 
 def _weight_bytes(models: list[Model]) -> float:

@@ -6,7 +6,7 @@ import contextlib
 import datetime
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from plainrlhf.console import Count, StepError, UserError
 from plainrlhf.parallel import _cpu, _memory, _placing
 from plainrlhf.parallel._scaler import LossScaler
 from plainrlhf.parallel._split import Item, Split
-from plainrlhf.records import Size, tokens_of
+from plainrlhf.records import Pair, Size
 
 _Value = TypeVar("_Value")
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -128,7 +128,7 @@ class Workers:
         """Micro-batches of at most `budget` times --micro-batch-tokens. `sizes` are the items' tokens, or `.size`."""
         pads = not all(getattr(model, "packed", True) for model in self.trained)
         if sizes is None:
-            sizes = [tokens_of(item, pads) for item in items]
+            sizes = [item.padded_size if pads and isinstance(item, Pair) else cast(Any, item).size for item in items]
         whole_sizes = [size if isinstance(size, Size) else Size(size) for size in sizes]
         return Split(self, items, whole_sizes, budget, pads)
 

@@ -82,10 +82,8 @@ class Checkpoints:
     def prune(self, at_least: int = 1) -> None:
         """Delete all but the newest."""
         candidates = [path for path in _safe_writes.checkpoints(self._folder.path) if path not in self._not_ours]
-        own = self._folder.record
         for old in candidates[: -max(self._keep, at_least)]:
-            run = (_safe_writes.json_if_ours(old / "state.json") or {}).get("run", own)  # the earliest name none
-            if run["id"] == own["id"] and _safe_writes.is_as_written(old / "state.json"):
+            if _safe_writes.is_as_written(old / "state.json", self._folder.record["id"]):
                 _safe_writes.delete(old)
             else:
                 self._not_ours.add(old)

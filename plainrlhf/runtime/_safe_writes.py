@@ -124,10 +124,12 @@ def publish_folder(stage: Path, place: Path) -> None:
     sync(place.parent)
 
 
-def is_as_written(listing: Path) -> bool:
+def is_as_written(listing: Path, run_id: str | None = None) -> bool:
     """Does a checkpoint or best/ hold nothing but what its state.json or best.json lists, unchanged?"""
     folder = listing.parent
     if folder.is_symlink() or not (content := json_if_ours(listing)):
+        return False
+    if content.get("run", {}).get("id") != run_id:
         return False
     names = [name for name in _overwriting.files_in(folder) if name != listing.name]
     return all(_overwriting.is_ours(folder, name, content.get("written", {})) for name in names)

@@ -60,14 +60,9 @@ def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: 
         _save(model.hf, model.tokenizer.hf, folder, save)
     finally:
         del vars(model.hf)["save_pretrained"]
-    if not hasattr(model.hf, "peft_config"):
-        _add_other_parts(model.hf, model.tokenizer, folder)
-        return
+    _add_other_parts(model.hf, model.tokenizer, folder)
     if model.hf.has_rounded_base:
         (folder / models.BASE_FILE).write_text(json.dumps({"load_in_4bit": True}))
-    if model.hf.is_text_part:
-        _add_other_names(folder / "adapter_model.safetensors")
-    _add_processor(model.tokenizer, folder)
 
 
 def _save(model: Any, tokenizer: Any, folder: Path, save: Save | None) -> None:
@@ -92,16 +87,14 @@ def write_merged(adapter: Path, folder: Path, tokenizer: data.Tokenizer, trusted
     _add_other_parts(merged, tokenizer, folder)
 
 
-def _add_processor(tokenizer: data.Tokenizer, folder: Path) -> None:
-    for name, content in tokenizer.processor_files.items():
-        (folder / name).write_bytes(content)
-
-
 def _add_other_parts(model: Any, tokenizer: data.Tokenizer, folder: Path) -> None:
     """Where only the language model was loaded, put its saved weights back among the others, under their own names."""
-    _add_processor(tokenizer, folder)
+    for name, content in tokenizer.processor_files.items():
+        (folder / name).write_bytes(content)
+    if model.is_text_part and (adapter := folder / "adapter_model.safetensors").exists():
+        return _add_other_names(adapter)
     if not (model.is_text_part and model.can_generate()):
-        return
+        return None
     original = Path(transformers.utils.cached_file(model.name_or_path, "config.json"))
     ours = sorted(folder.glob("*.safetensors"))
     tensors = _read_mapped(original.parent.glob("model*.safetensors"))

@@ -81,13 +81,9 @@ class Environments:
 
     def close(self) -> dict[str, list[float]]:
         """End all episodes. Gives what each has in its `metrics`, by name, and NaN where one has no such number."""
-
-        def close() -> dict[str, list[float]]:
-            instances = self._instances
-            self._close()
-            return _metrics_of(instances)
-
-        return self._on_main(close)
+        instances = self._instances
+        self._on_main(self._close)
+        return self._on_main(lambda: _metrics_of(instances))
 
     def opening(self, row: Columns) -> Prompt:
         """For a preview, which this process makes alone."""

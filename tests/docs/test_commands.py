@@ -35,6 +35,7 @@ BLOCKS["course"] = "".join(block for page in _LESSONS for block in blocks(page, 
 _SHORTER = {
     "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
     "gpu.py": "--scripts sft --sizes tiny",
+    "frontier.py": "--short",
     "reasoning.py": "--train-size 8 --test-size 2",
     "ablate.py": "--max-steps 1",
     "fits.py": "--sizes 0.5B",
@@ -143,7 +144,7 @@ def test_a_shell_block_runs(name, finished, capsys, monkeypatch):
     assert finished or capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "command"), [("sentiment", "plot"), ("sums", "plot"), ("preferences", "table")])
+@pytest.mark.parametrize(("name", "command"), [("sums", "plot"), ("preferences", "table")])
 def test_a_table_of_results_is_that_of_the_recorded_runs(name, command, monkeypatch, capsys):
     monkeypatch.setattr(records, "FIGURES", Path())
     getattr(importlib.import_module(name), command)()

@@ -55,6 +55,15 @@ def test_the_manual_scores_a_chat_as_training_did(lora_rank):
     assert names["score"] == pytest.approx(kit.read_rows("runs/reward/samples.jsonl")[-1]["chosen_score"], abs=1e-5)
 
 
+def test_the_manual_chats_with_an_adapter():
+    kit.train("sft", lora_rank=2, output_dir="runs/mine")
+    (code,) = blocks("using.md", "python")
+    exec(code, names := {})
+    assert (
+        Path("runs/mine/adapter_config.json").exists() and names["reply"]["generated_text"][-1]["role"] == "assistant"
+    )
+
+
 def test_the_environment_of_the_manual_plays():
     (code,) = blocks("agent.md", "python")
     Path("guess.py").write_text(code)

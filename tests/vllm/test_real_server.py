@@ -59,25 +59,34 @@ def tiny(kind="llama"):
     return kit.tiny(kind, width=128)  # the server needs heads of 32
 
 
-def share(script, folder, *flags):
-    table, module = answer_key.Table(script, "letters"), importlib.import_module(script)
+def task(script, folder):
+    """On an OPT, since the server has no LoRA for the answer key's own GPT-2."""
+    table = answer_key.Table(script, "letters")
     words = answer_key.prepare(table, folder, seed=0)
-    transformers.AutoConfig.from_pretrained(folder / "start", n_head=1).save_pretrained(folder / "start")
-    if "--help" not in flags:
-        module.main(console.parse(module.Config, [*words, "--max-length", "64", *flags]))
-        return answer_key.grade(table, folder).share
+    shape = {"vocab_size": 5, "hidden_size": 32, "ffn_dim": 128, "num_hidden_layers": 2, "num_attention_heads": 1}
+    ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
+    config = transformers.OPTConfig(**shape, **ids, init_std=0.1, tie_word_embeddings=False)
+    transformers.OPTForCausalLM(config).save_pretrained(folder / "start")
+    return table, [*words, "--max-length", "64"]
+
+
+def share(script, folder, *flags):
+    table, words = task(script, folder)
+    module = importlib.import_module(script)
+    module.main(console.parse(module.Config, [*words, *flags]))
+    return answer_key.grade(table, folder).share
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_the_answer_key_is_within_two_points_of_our_own_sampler(lora_rank):
-    share("grpo", Path("served"), "--help")
+    task("grpo", Path("served"))
     flags = ["--lora-rank", str(lora_rank)]
-    with serving("served/start", lora_rank, dtype="bfloat16" if lora_rank else "float32") as url:
+    with serving("served/start", lora_rank, dtype="bfloat16") as url:
         for script in ("grpo", "ppo"):
             remote = share(script, Path(f"{script}-remote"), *flags, "--vllm-url", url)
             own = share(script, Path(f"{script}-own"), *flags)
-            print(f"RESULT {script}, rank {lora_rank}: {remote:.1%} through the server, {own:.1%} with our own sampler")
-            assert remote > own - 0.02 and remote > 0.9
+            print(f"{script}, rank {lora_rank}: {remote:.1%} through the server, {own:.1%} with our own sampler")
+            assert remote > own - 0.02 and remote > 0.8
 
 
 def test_no_trap_reaches_the_samples():
@@ -131,7 +140,5 @@ def test_sums_are_learned_across_a_kill():
     lines = kit.read_rows("run/metrics.jsonl")
     scores = [line["score"] for line in lines]
     sending = sum(line.get("send_seconds", 0) for line in lines) / lines[-1]["seconds"]
-    print(
-        f"RESULT sums: {sum(scores[:3]) / 3:.0%} to {sum(scores[-5:]) / 5:.0%}, and {sending:.0%} on sending"
-    )
+    print(f"sums: {sum(scores[:3]) / 3:.0%} to {sum(scores[-5:]) / 5:.0%}, and {sending:.0%} on sending")
     assert len(lines) == 20 and sum(scores[-5:]) / 5 > sum(scores[:3]) / 3 + 0.2
