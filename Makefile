@@ -28,7 +28,7 @@ test-real: .venv/installed-dev
 	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/real
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rsP tests/vllm
+	PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rsP tests/real_vllm
 
 test-gpu: .venv/installed-dev
 	PLAINRLHF_TEST_GPU=1 PLAINRLHF_TEST_REAL=1 $(BIN)/pytest -q -rs tests/models/test_gpu.py
@@ -89,7 +89,7 @@ figure-recipe: .venv/installed
 	touch $@
 
 .venv-vllm/installed:
-	tests/vllm/install.sh $(@D) $(PYTHON) $(TORCH)
+	tests/real_vllm/install.sh $(@D) $(PYTHON) $(TORCH)
 
 # The last TRL with PPO. If it cannot be installed, ppo.py is timed alone.
 .venv-trl-1.12/installed:

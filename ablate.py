@@ -132,6 +132,9 @@ class Arm(NamedTuple):
                 return record
         return {}
 
+    def logged(self, seed: int) -> list[dict[str, Any]]:
+        return [line | {"seconds": 0} for line in runtime.metrics_of(str(self.run_folder(seed)))]
+
     def log(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}.log"
 
@@ -226,7 +229,7 @@ class Curve(NamedTuple):
 
 def curve(arm: Arm, seed: int, metric: str) -> Curve:
     """A bare name means that of the evaluation, if there is one, and with several sets the first's."""
-    lines = runtime.metrics_of(str(arm.run_folder(seed)))
+    lines = arm.logged(seed)
     keys = list(dict.fromkeys(key for line in lines for key in line))
     if (key := runtime.eval_key(metric, keys) or metric) not in keys:
         raise UserError(f"--metric {metric}: {arm.name} logs no such thing. It logs: {', '.join(keys)}.")
@@ -328,7 +331,7 @@ def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config
         result["difference_interval"] = difference.interval
         objection = why_no_verdict(arm, arms[0], own[0].key, curves[0][0].key)
         result["verdict"] = objection or verdict(difference, config.better)
-        if values == results[0]["values"]:
+        if all(arm.logged(seed) == arms[0].logged(seed) for seed in range(config.seeds)):
             result["verdict"] = "identical to the first arm on every seed. Does the change take effect?"
         steps, first_steps = (each.record(0)["total_steps"] for each in (arm, arms[0]))
         if steps != first_steps:

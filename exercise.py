@@ -112,8 +112,8 @@ EXERCISES: dict[Name, Exercise] = {
             Mistake("The division by batch_tokens is missing.", "/ batch_tokens", ""),
             Mistake(
                 "You divide by each sequence's own length, so the tokens of a short one weigh more.",
-                "/ batch_tokens",
-                "/ (logprobs != 0).sum(1)",
+                "sum(1) / batch_tokens",
+                "sum(1) / (logprobs != 0).sum(1)",
             ),
         ],
         trained=("logprobs",),

@@ -71,6 +71,7 @@ def _with_marked_answer_boxed(text: str) -> str:
         return text
     answer = (marks[-1][1] or marks[-1][2]).strip(" *.")
     answer = re.sub(r"(?<=\d)[ ,](?=\d{3}(?![\d/]))", "", answer)  # between thousands
+    answer = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", answer)  # a mixed number
     if not (number := re.fullmatch(rf"({_NUMBER})(?:\$? +([A-Za-z]{{2}}.*))?", answer)):
         return "\\boxed{" + answer.strip("$") + "}"
     words = (number[2] or "").lower().split()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 
 def checksum(path: Path) -> int:
-    """Against damage, not tampering, and fast enough for a checkpoint."""
+    """A CRC, which is fast enough for a checkpoint. It finds damage, and would not find tampering."""
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**22):

@@ -92,3 +92,7 @@ def main() -> None:
             _run(Path(file))
         case _:
             _refuse(_USAGE)
+
+
+if __name__ == "__main__":  # as the notebook calls it
+    main()

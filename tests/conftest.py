@@ -12,7 +12,7 @@ if os.environ.get("PLAINRLHF_TEST_REAL"):  # these download models, and have all
     os.environ.setdefault("HF_HUB_CACHE", _CACHE)
     del os.environ["HF_HUB_OFFLINE"], os.environ["OMP_NUM_THREADS"]
 else:
-    collect_ignore = ["real", "vllm"]
+    collect_ignore = ["real", "real_vllm"]
 if sys.platform != "win32":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if not os.environ.get("PLAINRLHF_TEST_GPU"):

@@ -80,7 +80,7 @@ class Tokenizer:
         return self._day if "strftime_now" in self.template.source else None
 
     def on_day(self, day: str | None) -> Tokenizer:
-        """A twin for which that is today."""
+        """A copy whose chat template prints that day as today."""
         if not day:
             return self
         twin = copy.copy(self)

@@ -188,7 +188,7 @@ class Dataset:
         return self.longest
 
     def _say(self, is_whole: bool) -> None:
-        """Each file once when it has been read, however many epochs a stream takes."""
+        """Print each file's report once it has been read, and not again in a stream's later epochs."""
         unused_are = "for reward functions alone" if self._reader.kind == "prompts" else "not trained"
         names = list(map(str, self._source.files)) or [self.name]
         for name, report in list(zip(names, self._reports, strict=False))[self._files_said :]:

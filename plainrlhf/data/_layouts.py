@@ -40,7 +40,7 @@ _LAYOUTS = {
 
 
 def check_fields(flags: Flags) -> None:
-    """Where there is no reward function to ask for a column by any other name."""
+    """Refuse an unknown field in --columns. Only a script with reward functions has a use for one."""
     for name in _columns.by_name(flags.columns).keys() - _KNOWN:
         raise UserError(f"--columns {name}=: write FIELD=COLUMN, where FIELD is one of {', '.join(_KNOWN)}.")
 

@@ -145,7 +145,7 @@ def find(raw: Columns, mapped: Names, flags: Flags) -> Verdicts | None:
 
 
 def _holds_answers(value: object) -> bool:
-    """And not records, where only the user knows which key is the text."""
+    """A list of records does not count, since only the user knows which key is the text."""
     return isinstance(value, list) and not any(isinstance(item, dict) and "role" not in item for item in value)
 
 

@@ -109,7 +109,7 @@ class Reader:
 
     def _sequences(self, row: Row) -> list[Row]:
         """A chat to imitate may take several. Its label, or a pair's verdict, is on the whole of it."""
-        if self.kind == "texts" and row.is_chat and row.is_liked is None:
+        if self.kind == "texts" and row.is_chat and row.is_liked is None and not row.answers_nothing:
             return self.tokenizer.chats.by_turn(row)
         return [row]
 

@@ -116,7 +116,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
-    """Without the blank ones."""
+    """The rows that are not blank. Anything but an object or a chat is refused."""
     has_rows = False
     for number, row in rows:
         where = f"{origin}, row {number}"

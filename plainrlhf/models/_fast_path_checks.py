@@ -200,7 +200,7 @@ class Probe:
         return self._passes(self._sampler_agrees, "cannot have its decoding compiled: running it as it is")
 
     def _passes(self, check: Callable[[], bool], failure: str) -> bool:
-        """On every process, so that all take the same path."""
+        """A check counts only if it passes on every process, so that all take the same path."""
         reason = ""
         try:
             with torch.no_grad(), self._model.autocast(cache_enabled=False):

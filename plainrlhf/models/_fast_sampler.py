@@ -232,7 +232,7 @@ class Slots:
 
 
 def _needs_new_graph(stepping: list[int], wanted: list[int]) -> bool:
-    """One costs a few tokens' time, so finished sequences ride along until they are half of many."""
+    """Recording takes a few tokens' time, so a large graph is kept until half of its sequences have ended."""
     is_half_idle = len(stepping) > 32 and len(stepping) >= 2 * len(wanted)
     return is_half_idle or not set(wanted) <= set(stepping)
 

@@ -132,7 +132,7 @@ def _dtype_options(config: PretrainedConfig, flags: Flags, workers: Workers, sta
 
 
 def _is_other_half(stored: object, flags: Flags, workers: Workers) -> bool:
-    """As bf16 weights are on a GPU that only has fp16."""
+    """Are the weights stored in one 16-bit type and computed in the other, as on a GPU without bf16?"""
     return {stored, workers.compute_dtype} == {torch.bfloat16, torch.float16} and not flags.load_in_4bit
 
 

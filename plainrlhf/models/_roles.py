@@ -64,7 +64,7 @@ def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> list[int]:
 
 
 def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
-    """But for added tokens at the end of one."""
+    """One of them may have more added tokens at its end."""
     smaller, larger = sorted((one.hf, other.hf), key=len)
     differing = smaller.get_vocab().items() ^ larger.get_vocab().items()
     return differing <= larger.get_added_vocab().items()

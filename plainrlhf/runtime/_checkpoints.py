@@ -37,7 +37,7 @@ class Checkpoints:
         console.say(f"resuming after step {self._saved_step}")
 
     def most_to_add(self, every: int, total_steps: int) -> int:
-        """Beyond those that are there. An old one goes only after the next is written."""
+        """How many more checkpoints the disk must hold at once. An old one goes only after the next is written."""
         if not every or self._saved_step == total_steps:
             return 0
         to_come = math.ceil(total_steps / every) - self._saved_step // every
@@ -62,7 +62,7 @@ class Checkpoints:
                 console.warn(
                     f"the last checkpoint does not fit in {self._folder.path}, so this run cannot be made longer."
                 )
-            # The new weights have yet to give a finite gradient, so one that has must stay.
+            # Nobody knows yet whether the newest weights give a finite gradient, so an older checkpoint stays too.
             self.prune(at_least=3 if self._progress.skips.in_a_row else 2)
         self._workers.gather(None)  # nobody exits, and so has the launcher kill the rest, before it is written
         self._saved_step = self._progress.at.step

@@ -29,7 +29,7 @@ class Skips:
 
     @property
     def is_diverging(self) -> bool:
-        """Then the weights are not worth a checkpoint's room."""
+        """Then no checkpoint is written, since it would replace a sound one."""
         return self.in_a_row >= 2
 
     def verdict(self, steps: int, is_over: bool) -> str | None:
@@ -45,7 +45,7 @@ class Skips:
 
 
 def eval_key(metric: str, line: Iterable[str]) -> str | None:
-    """A bare name means the first evaluation set's."""
+    """The metric's key in the log. With several evaluation sets, a bare name means the first set's."""
     keys = [key for key in line if key.startswith("eval/")]
     exact = [key for key in keys if metric in (key, key.removeprefix("eval/"))]
     of_a_set = [key for key in keys if key.endswith(f"/{metric}")]

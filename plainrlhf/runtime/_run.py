@@ -183,7 +183,7 @@ class TrainingRun:
             self._bar = bar
             try:
                 for rows in self._batches.after(self.step):
-                    self.report()  # if a `continue` passed it by
+                    self.report()  # the last step's line, if the script has not written it
                     self._progress.begin_step(rows if self._batches.train.streaming else None)
                     self.seed(self.step)
                     yield self.step, rows
@@ -352,7 +352,7 @@ class TrainingRun:
     # Saving
 
     def save_due(self, step: int) -> bool:
-        """Not while the run diverges, and not after the last step: `finish` saves that one, after the model."""
+        """Is it time for a checkpoint? Never while the run diverges, or after the last step, which `finish` saves."""
         is_time = self.flags.save_every and step % self.flags.save_every == 0 and step < self.total_steps
         return bool(is_time) and not self._progress.skips.is_diverging
 
@@ -363,7 +363,7 @@ class TrainingRun:
         self._outputs.curves()
 
     def _save_last_step(self) -> None:
-        """The model matters more, so it is no error if this does not fit."""
+        """The last checkpoint. The model matters more, so a full disk is only a warning here."""
         if self.flags.save_every and self.step == self.total_steps and not self._progress.skips.is_diverging:
             self._checkpoints.write(self._log.synced_sizes(), may_fail=True)
 

@@ -74,7 +74,7 @@ def read(folder: Path) -> Json | None:
 
 
 def earlier(folder: Path) -> Json | None:
-    """That of a run which has something to go on from, or to lose."""
+    """run.json, if the folder also holds a model or a checkpoint."""
     record = read(folder)
     if record and (record["model_files"] or _safe_writes.checkpoints(folder) or (folder / "best").exists()):
         return record
@@ -190,7 +190,7 @@ def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_s
 
 
 def check_same_inputs(earlier: dict[str, str], now: dict[str, str]) -> None:
-    """Both are `workers.inputs`. Mending a reward function is normal, and other weights are not."""
+    """Both are `workers.inputs`. A changed reward function gets a warning, and changed weights are refused."""
     changed = [name for name, fingerprint in now.items() if earlier.get(name, fingerprint) != fingerprint]
     if weights := [name for name in changed if not name.endswith(".py")]:
         raise UserError(

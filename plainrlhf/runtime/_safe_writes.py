@@ -136,7 +136,7 @@ def is_as_written(listing: Path, run_id: str | None = None) -> bool:
 
 
 def delete(folder: Path) -> None:
-    """A kill must not leave half of it under its name."""
+    """It is renamed first, so that a kill never leaves half a checkpoint."""
     with staging(folder.parent) as stage:
         folder.rename(stage / folder.name)
 

@@ -22,13 +22,13 @@ class Signals:
             yield
 
     def _note(self, number: int, frame: object) -> bool:
-        """Had one come before? A reward function that hangs is only broken off then."""
+        """Gives whether this is the second signal, which breaks off a reward function that hangs."""
         is_second = bool(self._number)
         self._number = number
         return is_second
 
     def any_came(self) -> bool:
-        """To any process."""
+        """Has any process had a signal?"""
         if number := max(self._workers.gather(self._number)):
             self._number = number
         return bool(number)

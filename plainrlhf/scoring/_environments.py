@@ -93,7 +93,7 @@ class Environments:
         return Prompt(ids, "")
 
     def first_rewards(self, row: Columns, responses: list[list[int]]) -> torch.Tensor:
-        """Likewise alone: what each earns as an episode's first, as (1, responses)."""
+        """For a dry run: what each response earns as an episode's first, as (1, responses)."""
         with self._guarded():
             self._reset([(row, 0)] * len(responses))
             outcomes = self._step(dict(enumerate(responses)))

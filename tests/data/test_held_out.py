@@ -174,9 +174,9 @@ def test_the_examples_of_one_row_stay_together():
 
 def test_compare_knows_a_trained_row_whatever_a_function_made_of_it():
     kit.train("dpo", dataset=PAIRS[:20], row_fn=row_fn("row | {'prompt': 'Q: ' + row['prompt']}"), eval_fraction=0.4)
-    trained = {sample for sample in prompts_of(PAIRS[:20])}
+    trained = set(prompts_of(PAIRS[:20]))
     held_out = {prompt.removeprefix("Q: ") for prompt in judged(dataset=None, row_fn="rows.py:convert")}
-    assert held_out < trained and judged(dataset=None, eval_dataset="rows.jsonl") == held_out
+    assert held_out < trained and set(judged(dataset=None, eval_dataset="rows.jsonl")) == held_out
     edited = row_fn("row | {'prompt': 'Ask: ' + row['prompt']}")
     assert {prompt.removeprefix("Ask: ") for prompt in judged(dataset=None, row_fn=edited)} <= held_out
 

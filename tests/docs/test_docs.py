@@ -14,6 +14,7 @@ from manual import PAGES, PATHS, blocks
 import common
 from plainrlhf import cli, console
 
+OF_OTHER_COMMANDS = {"--layout", "--vllm", "--api-key", "--gpu-memory-utilization"}
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 
 
@@ -21,7 +22,7 @@ SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 def test_flags_tests_functions_and_links_exist(page):
     prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
     flags = {console.flag_name(name) for script in SCRIPTS.values() for name in console.flags(script.Config())}
-    assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help", "--config"}
+    assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help", "--config"} | OF_OTHER_COMMANDS
     tests = "".join(path.read_text() for path in (kit.ROOT / "tests").rglob("test_*.py"))
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))
     if script := SCRIPTS.get(page.removesuffix(".md")):

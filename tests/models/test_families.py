@@ -37,7 +37,7 @@ def trained_models(monkeypatch):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_trains_saves_resumes_and_becomes_a_reward_model(kind, lora_rank, trained_models, capsys):
     flags = {"model": kit.tiny(kind), "lora_rank": lora_rank, "learning_rate": 0.02, "lr_schedule": "constant"}
-    flags |= {"save_every": 1, "batch_size": 2}
+    flags |= {"save_every": 1, "batch_size": 2, "adapter_only": bool(lora_rank)}
     kit.train("sft", output_dir="straight", **flags)
     kit.train("sft", max_steps=1, **flags)
     kit.train("sft", resume=True, **flags)
@@ -127,7 +127,7 @@ def test_a_merge_on_a_tied_head_is_the_model_that_was_trained(targets, trained_m
 
 
 def test_a_merge_that_fails_its_probe_leaves_the_adapter(monkeypatch, capsys):
-    monkeypatch.setattr(models._loading, "_untie_if_adapted", lambda model: None)
+    monkeypatch.setattr(models._merging, "_untie_if_adapted", lambda model: None)
     monkeypatch.setattr(peft.LoraModel, "merge_and_unload", peft.LoraModel.unload)
     kit.train("dpo", lora_rank=4, merge_lora=True, learning_rate=0.05)
     assert "The adapter is saved instead" in capsys.readouterr().err and Path("run/adapter_config.json").exists()
@@ -166,5 +166,5 @@ def test_the_embeddings_that_an_adapter_brings_are_saved_with_it(kind, targets, 
     kit.train("sft", model="adapter", learning_rate=0, **flags)
     expected = kit.naive_logprobs(model, PROMPT, ANSWER)
     torch.testing.assert_close(kit.load_policy("run")(BATCH)[0], expected, atol=1e-4, rtol=0)
-    stock = kit.stock("run") if "merge_lora" in flags else peft.AutoPeftModelForCausalLM.from_pretrained("run")
+    stock = kit.stock("run") if flags else peft.AutoPeftModelForCausalLM.from_pretrained("run")
     torch.testing.assert_close(kit.naive_logprobs(stock, PROMPT, ANSWER), expected, atol=1e-4, rtol=0)

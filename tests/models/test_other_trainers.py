@@ -1,6 +1,5 @@
 """Models that come from elsewhere: TRL's reward models, teachers with another EOS, padded and 4-bit weights."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import kit
 import peft
 import pytest
 import torch
-import transformers
 import trl
 
 import common
@@ -93,10 +91,7 @@ def test_a_student_learns_to_stop_with_the_teachers_eos(lora):
     assert lines[0]["ended"] < 0.5 and lines[-1]["ended"] == 1 and lines[-1]["length"] < 2
     end = data.load_tokenizer(teacher).hf.eos_token_id
     assert end in data.load_tokenizer("run").stop_ids
-    if lora:
-        assert f"eos_token_id=[0, {end}]" in Path("run/README.md").read_text()
-    else:
-        assert kit.stock("run").generate(torch.tensor([[5, 6]]), max_new_tokens=9)[0].tolist() == [5, 6, end]
+    assert kit.stock("run").generate(torch.tensor([[5, 6]]), max_new_tokens=9)[0].tolist() == [5, 6, end]
 
 
 @pytest.mark.parametrize("sampler", ["slots", "plain"])
@@ -132,10 +127,3 @@ def test_a_merge_after_4_bit_training_is_the_model_that_was_trained(kind, way):
     torch.testing.assert_close(
         kit.naive_logprobs(kit.stock("merged"), [5, 6], [7, 8, 9]), trained[0], atol=1e-4, rtol=0
     )
-
-
-def test_a_reward_adapters_card_says_how_stock_transformers_loads_it():
-    kit.train("reward", lora_rank=2)
-    pad_id = transformers.AutoTokenizer.from_pretrained("run").pad_token_id
-    assert f"`num_labels=1, pad_token_id={pad_id}`" in Path("run/README.md").read_text()
-    assert json.loads(Path("run/adapter_config.json").read_text())["task_type"] == "SEQ_CLS"

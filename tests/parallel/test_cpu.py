@@ -48,11 +48,3 @@ def test_autograd_grad_and_hooks_work_as_ever():
     weight.register_hook(seen.append)
     workers.add_gradients(policy(batch).sum())
     torch.testing.assert_close(seen, [before])
-
-
-def test_the_last_mlp_sees_only_what_is_read():
-    policy, seen = kit.load_policy(kit.tiny()), []
-    for layer in policy.core.model.layers:
-        layer.mlp.up_proj.register_forward_hook(lambda _, inputs, output: seen.append(output.shape[1]))
-    policy(common.collate([Tokens.join([9] * 20, [1, 2, 3])]))
-    assert seen == [22, 3]

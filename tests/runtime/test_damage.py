@@ -20,17 +20,17 @@ from plainrlhf.console import UserError
 FLAGS = {"save_every": 1, "resume": True, "lr_schedule": "constant"}
 
 
-def zero_the_middle(path):
-    content = bytearray(Path(path).read_bytes())
-    content[len(content) // 2 : len(content) // 2 + 64] = bytes(64)
-    Path(path).write_bytes(content)
+def spoil_the_middle(path):
+    content = Path(path).read_bytes()
+    middle = len(content) // 2
+    Path(path).write_bytes(content[:middle] + b"\xff" * 64 + content[middle + 64 :])
 
 
 @pytest.mark.parametrize(("script", "flag"), [("dpo", "model"), ("dpo", "ref_model"), ("grpo", "reward_model")])
 def test_other_weights_behind_the_same_name_are_refused(script, flag):
     shutil.copytree(kit.tiny(labels=int(flag == "reward_model")), "named")
     before = kit.train(script, **FLAGS, **{flag: "named"})
-    zero_the_middle("named/model.safetensors")
+    spoil_the_middle("named/model.safetensors")
     with pytest.raises(UserError, match=f"--{flag.replace('_', '-')} holds other weights"):
         kit.train(script, max_steps=3, **FLAGS, **{flag: "named"})
     assert kit.read_rows("run/metrics.jsonl") == before
@@ -40,12 +40,12 @@ def test_other_weights_behind_the_same_name_are_refused(script, flag):
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, capsys):
     kit.train("dpo", max_steps=3, output_dir="straight", **FLAGS)
     kit.train("dpo", **FLAGS)
-    zero_the_middle(f"run/checkpoint-2/{name}")
+    spoil_the_middle(f"run/checkpoint-2/{name}")
     kit.train("dpo", max_steps=3, **FLAGS)
     assert "checkpoint-2 is damaged" in capsys.readouterr().err and Path("run/damaged-1-checkpoint-2").exists()
     assert_same_run("run", "straight")
     for path in Path("run").glob(f"checkpoint-*/{name}"):
-        zero_the_middle(path)
+        spoil_the_middle(path)
     with pytest.raises(UserError, match="every checkpoint in run is damaged"):
         kit.train("dpo", max_steps=4, **FLAGS)
 
@@ -62,7 +62,7 @@ def test_a_damaged_cache_is_made_again(capsys):
     rows, folder = [kit.PAIRS[0] | {"prompt": "Only here"}], huggingface_hub.cached_assets_path("plainrlhf")
     before = set(folder.glob("*.arrow"))
     expected = kit.preview("dpo", rows)
-    zero_the_middle(*set(folder.glob("*.arrow")) - before)
+    spoil_the_middle(*set(folder.glob("*.arrow")) - before)
     assert kit.preview("dpo", rows) == expected and "tokenizing again" in capsys.readouterr().out
 
 
@@ -174,15 +174,10 @@ def test_other_peoples_files_are_never_overwritten(names, resume):
     assert all(Path("run", name).read_text() == '{"mine": 1}' for name in names)
 
 
-@pytest.mark.parametrize("has_checksum", [True, False])
-def test_a_card_follows_the_run_until_it_is_edited(has_checksum):
-    card, record = Path("run/README.md"), Path("run/run.json")
+def test_a_card_follows_the_run_until_it_is_edited():
+    card = Path("run/README.md")
     kit.train("sft", **FLAGS)
     for steps, edit in [(3, ""), (4, "My notes")]:
-        if not has_checksum:
-            record.write_text(
-                json.dumps({key: v for key, v in json.loads(record.read_text()).items() if key != "written"})
-            )
         card.write_text(card.read_text() + edit)
         kit.train("sft", max_steps=steps, **FLAGS)
         assert '"max_steps": 3' in card.read_text() and card.read_text().endswith(edit)

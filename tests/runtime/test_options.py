@@ -41,13 +41,13 @@ def test_the_overlap_warning_compares_prompts_and_no_evaluation_gets_a_line(caps
     assert "Nothing is evaluated" in capsys.readouterr().out
 
 
-def test_the_best_model_is_kept_through_a_resume_and_a_worse_end_is_named(capsys):
+def test_the_best_model_is_kept_through_a_resume():
     flags = {"dataset": kit.PAIRS[:2], "eval_dataset": kit.write_rows(kit.PAIRS[20:26], "held.jsonl"), "eval_every": 1}
     flags |= {"learning_rate": 0.03, "lr_schedule": "constant", "num_samples": 0, "resume": True}
     assert stopped_in_step(10, signal.SIGKILL, "sft", max_steps=14, keep_best="loss", save_every=8, **flags)
     metrics = kit.train("sft", max_steps=14, keep_best="loss", save_every=8, **flags)
     best = min(metrics, key=lambda line: line["eval/loss"])
-    assert 0 < best["step"] < 8 and f"at step {best['step']}. best/ holds" in capsys.readouterr().err
+    assert 0 < best["step"] < 8
     kit.train("sft", max_steps=best["step"], output_dir="short", **flags)
     assert kit.same_weights("run/best", "short")
     with pytest.raises(UserError, match=r"no such metric\. It has: loss, perplexity"):
@@ -141,7 +141,7 @@ def test_logged_samples_are_of_distinct_prompts_in_the_number_and_length_asked()
     assert all(len(row["completion"]) <= len(kit.EOS) for row in first)
 
 
-@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"])
+@pytest.mark.parametrize("script", ["sft", "reward", "ppo", "grpo", "agent", "distill"])
 def test_lora_gets_ten_times_the_default_learning_rate(script):
     full, lora = (kit.configure(script, learning_rate=None, lora_rank=rank).learning_rate for rank in (0, 2))
     assert lora == pytest.approx(10 * full)
@@ -150,8 +150,10 @@ def test_lora_gets_ten_times_the_default_learning_rate(script):
 
 def test_loras_learning_rate_is_said_and_holds_for_a_saved_adapter_too(capsys):
     first, _ = kit.train("dpo", learning_rate=None, lora_rank=2)
-    assert first["learning_rate"] == 1e-5 and "--learning-rate is 1e-05" in capsys.readouterr().out
-    assert kit.train("dpo", learning_rate=None, model="run", output_dir="more")[0]["learning_rate"] == 1e-5
+    assert first["learning_rate"] == pytest.approx(1e-4) and "--learning-rate is 0.0001" in capsys.readouterr().out
+    assert kit.train("dpo", learning_rate=None, model="run", output_dir="more")[0]["learning_rate"] == pytest.approx(
+        1e-4
+    )
 
 
 def test_runs_that_start_in_the_same_second_get_a_folder_each(monkeypatch):

@@ -180,7 +180,7 @@ def test_a_model_with_bin_weights_is_not_sent_for_conversion(hub, monkeypatch):
     torch.save(kit.weights(kit.tiny()), "old/pytorch_model.bin")
     hub.files = {path.name: path.read_bytes() for path in Path("old").iterdir()}
     config = transformers.AutoConfig.from_pretrained("old")
-    model, missing = models._loading._from_pretrained("me/model", "--model", "CAUSAL_LM", config, False)
+    model, missing = models._loading.from_pretrained("me/model", "--model", "CAUSAL_LM", config, False)
     assert model and not missing and not service.called
 
 

@@ -173,7 +173,9 @@ def test_arms_that_measure_other_things_get_no_verdict(launched):
         return [arm["verdict"].rpartition(" by ")[2] for arm in study(arms, metric, seeds=1)[1:]]
 
     fair = "cannot tell from one seed"
-    assert verdicts("accuracy") == [fair, fair, fair, "their held-out rows"]
+    beta, anchored, *others = verdicts("accuracy")
+    assert [beta, *others] == [fair, fair, "their held-out rows"]
+    assert anchored.startswith("identical")  # its penalty never acts in so short a run
     assert verdicts("loss")[:3] == ["--beta", "the code that computes it, --loss, --anchor", fair]
     assert "not measured on held-out rows" in verdicts("grad_norm")[0]
     with pytest.raises(UserError, match=r"logs no such thing.*eval/accuracy"):

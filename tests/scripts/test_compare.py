@@ -149,7 +149,7 @@ def test_like_models_get_like_answers():
 
 
 @pytest.mark.parametrize(("pass_score", "expected"), [(None, ["right", "right"]), (0, ["right", "a", "b", "right"])])
-def test_the_data_written_has_no_answer_that_failed_or_was_cut_off(pass_score, expected):
+def test_the_chats_for_sft_have_no_answer_that_failed_or_was_cut_off(pass_score, expected):
     texts = ["right", "a", "a", "right, cut", "b", "a", "right", "right", "right, cut", "right, cut"]
     check = torch.tensor([float("right" in text) for text in texts]).view(5, 2)
     ended = torch.tensor(["cut" not in text for text in texts]).view(5, 2)
@@ -157,7 +157,7 @@ def test_the_data_written_has_no_answer_that_failed_or_was_cut_off(pass_score, e
     answers = compare.Answers(by_prompt, check, length=check, ended=ended, kl=check, each_reward={"check": check})
     files = compare.training_data([common.Prompt([1], "?")] * 5, answers, compare.Config(pass_score=pass_score))
     assert [json.loads(line)["completion"] for line in files["best.jsonl"].splitlines()] == expected
-    assert [json.loads(line)["chosen"] for line in files["pairs.jsonl"].splitlines()] == ["right"]
+    assert [json.loads(line)["chosen"] for line in files["pairs.jsonl"].splitlines()] == ["right", "right, cut"]
 
 
 def test_a_model_ties_with_itself_and_a_trained_one_wins(capsys, monkeypatch):

@@ -270,6 +270,8 @@ def test_tools_of_ones_own_subclass_the_example():
 def test_the_package_imports_no_script_and_only_downwards():
     levels = {"report": 5, "runtime": 4, "scoring": 4, "models": 3, "data": 2, "parallel": 2, "chat": 1}
     for path in (kit.ROOT / "plainrlhf").rglob("*.py"):
+        if path.name in ("cli.py", "__main__.py"):  # the command stands above all
+            continue
         imports = re.findall(r"^\s*(?:from|import) .*", path.read_text(), re.MULTILINE)
         named = {word for line in imports for word in re.findall(r"\w+", line.partition("._")[0])}
         above = {name for name, level in levels.items() if level >= levels.get(path.parent.name, 0)}

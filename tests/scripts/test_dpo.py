@@ -74,7 +74,7 @@ def test_a_merged_model_equals_its_adapter(kind):
     flags = {"model": kit.tiny(kind), "lora_rank": 4, "learning_rate": 0.01}
     kit.train("dpo", output_dir="adapter", **flags)
     kit.train("dpo", output_dir="merged", merge_lora=True, **flags)
-    assert not list(Path("merged").glob("adapter*"))
+    assert not list(Path("merged").glob("adapter_*"))
     adapter, merged, base = (
         kit.stock(name)(torch.arange(9)[None]).logits for name in ("adapter", "merged", flags["model"])
     )
@@ -86,25 +86,10 @@ def test_drift_is_warned_of_unless_the_nll_holds_it(capsys):
     kit.train("sft", learning_rate=0.01, max_steps=40, output_dir="sft")
     rows = [pair | {"rejected": pair["chosen"][:-1] + "?"} for pair in kit.PAIRS[:10]]
     flags = {"model": "sft", "dataset": rows, "learning_rate": 0.005, "max_steps": 15}
-    kit.train("dpo", **flags)
+    kit.train("dpo", nll_weight=0, **flags)
     assert "--nll-weight" in (warning := capsys.readouterr().err) and "--learning-rate" in warning
-    healthy = kit.train("dpo", nll_weight=None, output_dir="by_default", **flags)
+    healthy = kit.train("dpo", output_dir="by_default", **flags)
     assert "--nll-weight" not in capsys.readouterr().err and healthy[-1]["chosen_drift"] < 0
-
-
-@pytest.mark.parametrize(
-    ("row", "nll_weight"),
-    [
-        (kit.PAIRS[0], 1),
-        (kit.CHATS[0], 0),
-        ({side: f"\n\nHuman: Hi\n\nAssistant: {side}" for side in ("chosen", "rejected")}, 0),
-        (kit.PAIRS[0] | {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"}, 0),
-    ],
-)
-def test_by_default_the_loss_is_the_papers_on_chats_and_has_the_nll_on_plain_text(row, nll_weight):
-    for steps in (1, 2):  # a resume finds the same default
-        first = kit.train("dpo", dataset=[row], nll_weight=None, max_steps=steps, save_every=1, resume=True)[0]
-    assert first["loss"] == pytest.approx(math.log(2) + nll_weight * first["chosen_nll"], abs=1e-5)
 
 
 def test_qlora_trains_an_adapter_over_four_bit_weights(monkeypatch):
@@ -120,7 +105,7 @@ def test_qlora_trains_an_adapter_over_four_bit_weights(monkeypatch):
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_the_token_loss_is_for_near_copies_in_any_layout(is_chat):
-    near_copies = [pair | {"rejected": pair["chosen"].replace(".", "!")} for pair in kit.PAIRS[:10]]
+    near_copies = [pair | {"rejected": pair["chosen"][:-1] + "?"} for pair in kit.PAIRS[:10]]
     for name, rows, weight in [("ordinary", kit.PAIRS[:10], 0), ("near", near_copies, 1)]:
         kit.train("dpo", dataset=rows, chat=is_chat, output_dir=name, max_steps=1)
         assert json.loads(Path(name, "run.json").read_text())["flags"]["nll_weight"] == weight

@@ -126,7 +126,7 @@ def test_training_goes_on_from_a_classifier_or_its_adapter(flags):
 def test_an_sft_adapter_becomes_a_reward_adapter():
     kit.train("sft", lora_rank=2, output_dir="sft")
     train(model="sft", learning_rate=0)
-    before, after = kit.weights("sft"), kit.weights("run")
+    before, after = kit.weights("sft"), kit.weights("run/adapter")
     assert set(after) - set(before) == {"base_model.model.score.weight"}
     assert all(torch.equal(before[name], after[name]) for name in before)
 

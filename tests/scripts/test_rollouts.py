@@ -116,7 +116,13 @@ def test_rewards_add_up_with_weights_and_none_is_not_zero():
 )
 def test_a_classifier_with_another_tokenizer_reads_the_text(labels, as_probability, read):
     folder = kit.tiny("distilbert", labels=labels)
-    kit.train("ppo", reward_model=folder, reward_label=f"LABEL_{labels - 1}", reward_probability=as_probability)
+    kit.train(
+        "ppo",
+        reward_model=folder,
+        reward_label=f"LABEL_{labels - 1}",
+        reward_probability=as_probability,
+        reward_input="joined" if labels == 1 else None,
+    )
     model, tokenizer = kit.stock(folder, True), transformers.AutoTokenizer.from_pretrained(folder)
     for row in kit.read_rows("run/samples.jsonl"):
         logits = model(torch.tensor([tokenizer.encode(row["prompt"] + row["completion"])])).logits
