@@ -23,9 +23,7 @@ Rows = Iterator[tuple[int, object]]  # each with its number
 
 MAX_ROW_CHARS = 4_000_000
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-_BARE_CHAT = (
-    r'\s*\[ *\{(?=[^{}]*"(content|value)")[^{}]*"(role|from)": *"(system|user|human)"'  # a line that lists messages
-)
+_BARE_CHAT = r'\s*\[ *\{(?=[^{}]*"(content|value)" *:)[^{}]*"(role|from)" *:'  # a line that lists messages
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 

@@ -34,10 +34,11 @@ class Passes:
             return {}
         passes = [each for own in workers.gather(workers.passes) for each in own]
         metrics = {}
-        sampled = [(batch, out) for batch, out in passes if batch.sampled is not None and out.ndim == 2]
-        if workers.has_just_sampled and sampled:
-            gaps = torch.cat([logprobs[batch.answer_mask] - batch.sampled for batch, logprobs in sampled])
-            metrics["sampler_gap"] = gaps.abs().mean().item()
+        gaps = [
+            out[each.answer_mask] - each.sampled for each, out in passes if each.sampled is not None and out.ndim == 2
+        ]
+        if workers.has_just_sampled and gaps:
+            metrics["sampler_gap"] = torch.cat(gaps).abs().mean().item()
         if self._has_routers and passes:
             metrics |= balance_routers(self._model, workers, _joined([batch for batch, _ in passes]))
         workers.passes.clear()

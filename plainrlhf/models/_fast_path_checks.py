@@ -48,11 +48,12 @@ class Probe:
         self._is_trained = any(weight.requires_grad for weight in model.parameters())
         ids = model.tokenizer.hf.encode(_TEXT * 3, add_special_tokens=False)
         ids = list(itertools.islice(itertools.cycle(ids or [1]), 24))
-        size = min(6, model.tokenizer.max_length // 2)
+        size = self._new_tokens = min(6, model.tokenizer.max_length // 2)
         first, second, third, fourth = (ids[start : start + size] for start in range(0, 24, 6))
-        self._batch = Batch.of([Tokens.join(first, second), Tokens.join(first, third), Tokens.join(third[:2], fourth)])
+        # The last two share a prompt, which is short because a wrong position then shows most.
+        answers = [second, third[2:], third[2:] + fourth]
+        self._batch = Batch.of(list(map(Tokens.join, [first, third[:2], third[:2]], answers)))
         self._prompts = [first, first, second[:2], third[:4]]
-        self._new_tokens = size
 
     def check_no_dropout(self) -> None:
         """Checkpointing needs the training mode, in which a model's own code may draw random numbers."""

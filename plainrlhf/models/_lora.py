@@ -173,7 +173,7 @@ def _unseen_ids(model: PreTrainedModel, tokenizer: data.Tokenizer) -> list[int]:
 
 def trained_rows(adapter: Path) -> list[int]:
     """Of the embeddings, by a saved adapter."""
-    return _as_list(json.loads((adapter / "adapter_config.json").read_text("utf-8")).get("trainable_token_indices"))
+    return _as_list(json.loads((adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices"))
 
 
 def _as_list(rows: _Rows) -> list[int]:

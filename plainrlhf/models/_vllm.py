@@ -143,8 +143,8 @@ class Server:
         return self._on_main(all_groups)
 
     def _send_weights(self) -> None:
-        trained = [local(weight) for weight in self.policy.parameters() if weight.requires_grad]
-        fingerprint = self._workers.gather(torch.stack([each.sum(dtype=torch.float64) for each in trained]).tolist())
+        sums = [local(weight).sum(dtype=torch.float64) for weight in self.policy.parameters() if weight.requires_grad]
+        fingerprint = self._workers.gather(torch.stack(sums).tolist())
         if fingerprint == self._sent:
             return
         start = time.perf_counter()

@@ -180,11 +180,10 @@ class Folder:
     def keep_origins(self, script: _run_json.Script, train: data.Dataset, is_resumed: bool) -> None:
         """The script as source/dpo.py, or once changed as source/dpo-2.py, and the hashes of what it trains on."""
         earlier = trained_prompts(self.path) if is_resumed else None
-        if earlier is None:
-            earlier = np.zeros(0, np.int64)
         with _safe_writes.staging(self.path) as stage:
             if not train.streaming:
-                np.save(stage / TRAINED_PROMPTS, np.union1d([train.questions, train.sources], earlier))
+                hashes = np.union1d(train.questions, train.sources)
+                np.save(stage / TRAINED_PROMPTS, hashes if earlier is None else np.union1d(hashes, earlier))
                 (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
             if script.source is not None:
                 path = self.path / "source" / f"{script.name}.py"

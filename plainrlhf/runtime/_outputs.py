@@ -40,9 +40,7 @@ class Outputs:
 
     def whole_weights(self) -> dict[str, Tensor] | None:
         """None where the model's own are whole."""
-        if self._workers.flags.fsdp:
-            return self.whole(self.model.hf.state_dict(keep_vars=True))
-        return None
+        return self.whole(self.model.hf.state_dict(keep_vars=True)) if self._workers.flags.fsdp else None
 
     def write_model(self, weights: dict[str, Tensor] | None, folder: Path) -> None:
         _weights.write_model(self.model, weights, folder, self._save)

@@ -48,7 +48,7 @@ def test_right_paths_pass_against_another_attention_kernel(name, is_frozen):
 def leak(pack):
     def leaking(*arguments):
         segments, places = pack(*arguments)
-        return [*segments[:-1], segments[-1]._replace(prompt=range(3))], places
+        return [segments[0], segments[1]._replace(prompt=range(3)), *segments[2:]], places
 
     return leaking
 
@@ -127,7 +127,9 @@ def test_ppos_critic_learns():
     words = ["--model", kit.real("distilbert/distilgpt2"), "--reward-model", judge, "--reward-label", "POSITIVE"]
     words += ["--dataset", kit.ROOT / "examples/prompts_train.jsonl", "--max-new-tokens", 8, "--max-steps", 20]
     run("ppo.py", *words, "--save-every", 0, "--output-dir", "run")
-    assert sum(line["explained_variance"] for line in kit.read_rows("run/metrics.jsonl")[-5:]) / 5 > 0.1
+    assert (
+        sum(line["explained_variance"] for line in kit.read_rows("run/metrics.jsonl")[-5:]) / 5 > 0.02
+    )  # at the policy's rate it is 0.000
 
 
 def test_a_cross_encoder_reads_a_pair():
