@@ -137,7 +137,7 @@ def main(config: Config) -> None:
             tried = settings(script, job["batch_size"] // job["minibatches"])
             options = speed.Config(repeats=config.repeats, ppo_peer=config.ppo_peer)
             line = speed.compare(job, options, tried, limit, functools.partial(serving, job, config.vllm))
-            lines.append(line.replace(script, f"{script} {size}", 1))
+            lines.append(line.replace(f"| {script}", f"| {size} {script}"))
             print(f"  {lines[-1]}", flush=True)
     print(speed.HEADING, *lines, sep="\n")
 

@@ -151,7 +151,8 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
 
 def with_turns(job: dict[str, Any], new_tokens: int, group_size: int) -> dict[str, Any]:
     job["flags"] += ["--env", f"{_HERE / 'free_reward.py'}:Chatter", "--max-turns", 3, "--max-new-tokens", new_tokens]
-    job["flags"] += ["--num-minibatches", 1, "--group-size", group_size, "--kl-coef", 0.1, *_PAPERS_GRPO]
+    job["flags"] += ["--group-size", group_size, "--kl-coef", 0.1]
+    job["as_trl"] = ["--num-minibatches", 1, *_PAPERS_GRPO]
     return job | {"group_size": group_size, "new_tokens": new_tokens, "turns": 3, "reward_model": None}
 
 
@@ -163,14 +164,15 @@ def with_teacher(job: dict[str, Any], teacher: str, new_tokens: int) -> dict[str
 def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int, group_size: int) -> dict[str, Any]:
     job |= {"reward_model": reward_model, "new_tokens": new_tokens, "group_size": group_size}
     if job["script"] == "ppo":
-        job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4]
+        job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4, "--num-minibatches", 1]
     else:
         job["minibatches"] = 2
-        job["flags"] += ["--group-size", group_size, *_PAPERS_GRPO]
+        job["flags"] += ["--group-size", group_size]
+        job["as_trl"] = ["--num-minibatches", 2, *_PAPERS_GRPO]
     job["flags"] += (
         ["--reward-model", reward_model] if reward_model else ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
     )
-    job["flags"] += ["--num-minibatches", job["minibatches"], "--max-new-tokens", new_tokens, "--kl-coef", 0.1]
+    job["flags"] += ["--max-new-tokens", new_tokens, "--kl-coef", 0.1]
     return job
 
 
@@ -270,22 +272,30 @@ def compare(
     flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
     flags += ["--nll-weight", 0] if job["script"] == "dpo" else []  # as in TRL
     flags += ["--max-steps", job["steps"], "--learning-rate", job["learning_rate"]]
-    ours, theirs = [], []
+    variants = {job["script"]: [*flags, *job.get("as_trl", [])]}
+    if "as_trl" in job:
+        variants[f"{job['script']}, defaults"] = flags
+    ours: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
+    theirs = []
     for _ in range(config.repeats):
-        with serving() as server:
-            ours.append(run_ours(job["script"], *flags, *server))
-        if server:
-            print(f"  sending the weights took {ours[-1]['sending']:.0%} of our time", flush=True)
+        for name, words in variants.items():
+            with serving() as server:
+                ours[name].append(run_ours(job["script"], *words, *server))
+            if server:
+                print(f"  sending the weights took {ours[name][-1]['sending']:.0%} of our time", flush=True)
         if python and setting:
             theirs.append(run_peer(python, job, setting))
+    return "\n".join(f"| {name} | {cells(job, ours[name], theirs, limit)} | {setting or ''} |" for name in variants)
+
+
+def cells(job: dict[str, Any], ours: list[dict[str, float]], theirs: list[dict[str, float]], limit: float) -> str:
     examples = job["steps"] * job["batch_size"]
     rate, memory, line = summary(ours, examples)
     line += f" | {rate * needed_operations(job, ours[0]['length']) / limit:.0%}"
     if not theirs:
-        return f"| {job['script']} | {line} | not run | | | | |"
+        return f"{line} | not run | | |"
     peer_rate, peer_memory, peer_line = summary(theirs, examples)
-    ratios = f"{rate / peer_rate:.2f}× | {memory / peer_memory:.2f}×"
-    return f"| {job['script']} | {line} | {peer_line} | {ratios} | {setting} |"
+    return f"{line} | {peer_line} | {rate / peer_rate:.2f}× | {memory / peer_memory:.2f}×"
 
 
 def main(config: Config) -> None:
