@@ -5,7 +5,7 @@ BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe frontier test test-real test-vllm test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe
+.PHONY: demo recipe frontier test test-real test-vllm test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe figure-frontier
 
 demo: .venv/installed
 	$(BIN)/python dpo.py --learning-rate 1e-4 --num-samples 0 --save-every 0 --output-dir $(DEMO)
@@ -73,6 +73,12 @@ figure-examples: .venv/installed
 	$(BIN)/python distill.py --config examples/distill.toml --output-dir $(DRAWN)/distill
 	$(BIN)/python agent.py --config examples/doors.toml --output-dir $(DRAWN)/agent
 	for script in kto distill agent; do cp $(DRAWN)/$$script/curves.png docs/figures/$$script.png; done
+
+# It needs the review prompts, in FLAGS as for frontier.
+figure-frontier: .venv/installed
+	$(BIN)/python benchmarks/frontier.py $(FLAGS) --output-dir $(DRAWN)/frontier
+	cp $(DRAWN)/frontier/frontier.png docs/figures/
+	cp $(DRAWN)/frontier/frontier.jsonl benchmarks/results/
 
 figure-recipe: .venv/installed
 	$(BIN)/python examples/recipe.py --output-dir $(DRAWN)

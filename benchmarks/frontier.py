@@ -7,6 +7,7 @@ judges the results. The same command goes on after a stop.
 """
 
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -22,8 +23,8 @@ import tyro
 _MODEL = "distilbert/distilgpt2"
 _JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _TRUE_REWARD = ["--reward-model", _JUDGE, "--reward-label", "POSITIVE"]
-_TRAINING = ["--model", _MODEL, "--lora-rank", 8, "--learning-rate", 5e-4, "--num-samples", 0, "--resume"]
-_NEW_TOKENS = 24
+_TRAINING = ["--model", _MODEL, "--lora-rank", 8, "--num-samples", 0, "--resume"]
+_NEW_TOKENS = 16
 _SAMPLES = 4  # for each prompt
 _EPISODES = 32  # in a step of PPO or GRPO
 _BETAS = (0.3, 0.1)
@@ -37,7 +38,7 @@ class Config:
     prompts: int | None = None
     """Train on the first so many alone."""
     short: bool = False
-    """Ten minutes: 96 prompts, 64 to test on, one beta and one seed."""
+    """Ten minutes: 64 prompts to train on and 64 to test on, one beta and one seed."""
     output_dir: Path = Path("runs/frontier")
 
 
@@ -54,9 +55,9 @@ def command(script: str, *flags: Any, folder: Path) -> None:
     subprocess.run(list(map(str, words)), check=True)
 
 
-def jobs(folder: Path, samples: int, is_short: bool) -> list[Job]:
+def jobs(folder: Path, steps: int, is_short: bool) -> list[Job]:
     pairs = ["--dataset", folder / "labelled/pairs.jsonl"]
-    online = ["--dataset", folder / "train.jsonl", "--max-new-tokens", _NEW_TOKENS, "--max-steps", samples // _EPISODES]
+    online = ["--dataset", folder / "train.jsonl", "--max-new-tokens", _NEW_TOKENS, "--max-steps", steps]
     found = [Job("SFT on the preferred", None, 0, ["sft", *pairs])]
     for beta in _BETAS[:1] if is_short else _BETAS:
         learned = ["--reward-model", folder / "reward"]
@@ -132,7 +133,8 @@ def table(points: list[dict[str, Any]]) -> str:
 
 def main(config: Config) -> None:
     transformers.logging.disable_progress_bar()
-    train = config.train.read_text("utf-8-sig").strip().splitlines()[: 96 if config.short else config.prompts]
+    count = config.prompts or (64 if config.short else None)
+    train = config.train.read_text("utf-8-sig").strip().splitlines()[:count]
     test = config.test.read_text("utf-8-sig").strip().splitlines()[: 64 if config.short else None]
     folder = config.output_dir
     folder.mkdir(parents=True, exist_ok=True)
@@ -156,16 +158,18 @@ def main(config: Config) -> None:
         for each in best
     ]
 
-    # 2. Train and judge.
-    command("reward", *_TRAINING, "--dataset", folder / "labelled/pairs.jsonl", folder=folder / "reward")
-    prompts = [json.loads(line)["prompt"] for line in test] * (1 if config.short else 2)
-    todo = jobs(folder, _SAMPLES * len(train), config.short)
+    # 2. Train and judge. Every method takes a step for each 8 prompts, and few steps have to be large ones.
+    steps = math.ceil(_SAMPLES * len(train) / _EPISODES)
+    training = [*_TRAINING, "--learning-rate", min(0.1 / steps, 2e-3)]
+    command("reward", *training, "--dataset", folder / "labelled/pairs.jsonl", folder=folder / "reward")
+    prompts = [json.loads(line)["prompt"] for line in test]
+    todo = jobs(folder, steps, config.short)
     for number, job in enumerate(todo, 1):
         print(f"=== {number} of {len(todo)}: {job.method}, beta {job.beta}, seed {job.seed}", flush=True)
         run = folder / f"{job.method}-{job.beta}-{job.seed}".replace(" ", "-")
         judged = run / "judged.json"
         if not judged.exists():
-            command(*job.words, *_TRAINING, "--seed", job.seed, folder=run)
+            command(*job.words, *training, "--seed", job.seed, folder=run)
             judged.write_text(json.dumps(judge(run, prompts)))
         points.append({"method": job.method, "beta": job.beta, "seed": job.seed} | json.loads(judged.read_text()))
 

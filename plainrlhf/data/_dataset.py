@@ -141,6 +141,12 @@ class Dataset:
         return {token for part in self.parts for report in part._reports for token in report.added_ids}
 
     @property
+    def has_dialogues(self) -> bool:
+        """Of pairs: are they chats, or chats that are written out as strings? Copies of dpo.py ask that."""
+        prompt = self.tokenizer.decode(next(self.sample(1)).chosen.prompt)
+        return self.is_chat or self.tokenizer.chats.is_templated(prompt) or "\n\nAssistant:" in prompt
+
+    @property
     def is_for_scorer(self) -> bool:
         return self.parts[0]._reader.for_scorer
 
@@ -192,7 +198,7 @@ class Dataset:
         unused_are = "for reward functions alone" if self._reader.kind == "prompts" else "not trained"
         names = list(map(str, self._source.files)) or [self.name]
         for name, report in list(zip(names, self._reports, strict=False))[self._files_said :]:
-            report.say(name, unused_are, is_whole, self._reader.examples_are)
+            report.say(name, unused_are, is_whole)
             self._files_said += is_whole
         if not is_whole:
             for name in names[len(self._reports) :]:

@@ -49,12 +49,12 @@ class FileReport:
             for note in sorted(notes):
                 _count(self.notes, note, number)
 
-    def say(self, name: str, unused_are: str, is_whole: bool, examples_are: str) -> None:
+    def say(self, name: str, unused_are: str, is_whole: bool) -> None:
         counts = "streaming"
         if is_whole:
             counts = f"kept {self.kept:,} rows"
             if self.examples > self.kept:
-                counts += f" as {self.examples:,} {examples_are}"
+                counts += f" as {self.examples:,} examples"
             dropped = sum(tally["count"] for tally in self.dropped.values())
             counts += f", dropped {dropped:,}, truncated {self.truncated:,}"
         lines = [f"{name}: {'chats' if self.is_chat else 'plain text'} from {self.layout}; {counts}"]

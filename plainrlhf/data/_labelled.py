@@ -80,8 +80,6 @@ class _LabelledLayout(Layout):
 
 
 class LabelledReader(Reader):
-    examples_are = "answers"
-
     def new_layout(self) -> Layout:
         return _LabelledLayout(self.kind, self.flags, self.tokenizer.chats.is_templated)
 

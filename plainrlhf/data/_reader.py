@@ -49,16 +49,12 @@ def named_columns(row: Columns) -> Columns:
 class Reader:
     """`reserve` tokens of --max-length are left for a response, and a row has the rest as its `room`."""
 
-    examples_are = "examples"  # where a row gives several
-
     def __init__(
         self, flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
     ) -> None:
         self.flags = flags
         self.tokenizer = tokenizer.on_day(flags.template_date)
         self.kind = kind
-        if kind == "pairs":
-            self.examples_are = "pairs"
         self.for_scorer = for_scorer
         self.is_for_training = True  # or its rows are only judged
         self._added_ids = set(tokenizer.hf.get_added_vocab().values())

@@ -1,13 +1,12 @@
 """--push-to-hub."""
 
-import os
 import re
 import tempfile
 from pathlib import Path
 
 import huggingface_hub
 
-from plainrlhf import console, data
+from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _model_card, _safe_writes
 from plainrlhf.runtime._flags import Flags
@@ -48,11 +47,8 @@ def _has_their_card(api: huggingface_hub.HfApi, repo: str) -> bool:
 
 def push(folder: Path, record: Json, flags: Flags) -> None:
     repo = str(flags.push_to_hub)
-    files = [name for name in record["model_files"] if (folder / name).exists()]
-    if (folder / "adapter").is_dir() and os.path.isabs(
-        data.base_model(str(folder / "adapter")) or ""
-    ):  # it is of no use to others, and names a path
-        files = [name for name in files if not name.startswith("adapter/")]
+    # A merged model goes without its adapter, whose config may name a local path.
+    files = [name for name in record["model_files"] if (folder / name).exists() and not name.startswith("adapter/")]
     try:
         api = huggingface_hub.HfApi()
         repo = api.create_repo(repo, private=not flags.hub_public, exist_ok=True).repo_id

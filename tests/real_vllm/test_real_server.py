@@ -71,7 +71,7 @@ def task(script, folder):
 
 
 def share(script, folder, *flags):
-    table, words = task(script, folder)
+    table, words = task(script.partition("_")[0], folder)
     module = importlib.import_module(script)
     module.main(console.parse(module.Config, [*words, *flags]))
     return answer_key.grade(table, folder).share
@@ -87,6 +87,19 @@ def test_the_answer_key_is_within_two_points_of_our_own_sampler(lora_rank):
             own = share(script, Path(f"{script}-own"), *flags)
             print(f"{script}, rank {lora_rank}: {remote:.1%} through the server, {own:.1%} with our own sampler")
             assert remote > own - 0.02 and remote > 0.8
+
+
+def test_the_correction_takes_back_most_of_what_a_server_that_is_off_loses(monkeypatch):
+    def hot(policy, workers, prompts, max_new_tokens, *unused, real=models.sample_episodes):
+        return real(policy, workers, prompts, max_new_tokens, temperature=1.6)
+
+    monkeypatch.setattr(models, "sample_episodes", hot)
+    uncorrected = kit.edited("grpo", "trusting", ("return not self.server.vllm_url", "return True"))
+    task("grpo", Path("served"))
+    with serving("served/start") as url:
+        lost, left = (1 - share(script, Path(script), "--vllm-url", url) for script in (uncorrected, "grpo"))
+    print(f"through the server at another temperature: {1 - lost:.1%}, and {1 - left:.1%} with the correction")
+    assert left < lost / 2
 
 
 def test_no_trap_reaches_the_samples():

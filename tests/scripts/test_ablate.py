@@ -164,18 +164,19 @@ def test_arms_that_measure_other_things_get_no_verdict(launched):
     arms = [
         "dpo.py",
         "dpo.py --beta 1",
-        f"{kit.edited(script, 'mine', *edits)}.py",
+        f"{kit.edited(script, 'mine', *edits)}.py --learning-rate 0.01",
         "dpo.py --learning-rate 0.01",
         "dpo.py --eval-dataset rows.jsonl",
+        "dpo_mine.py",
     ]
 
     def verdicts(metric):
         return [arm["verdict"].rpartition(" by ")[2] for arm in study(arms, metric, seeds=1)[1:]]
 
     fair = "cannot tell from one seed"
-    beta, anchored, *others = verdicts("accuracy")
-    assert [beta, *others] == [fair, fair, "their held-out rows"]
-    assert anchored.startswith("identical")  # its penalty never acts in so short a run
+    *others, anchored = verdicts("accuracy")
+    assert others == [fair, fair, fair, "their held-out rows"]
+    assert anchored.startswith("identical")  # its penalty never acts at the default rate
     assert verdicts("loss")[:3] == ["--beta", "the code that computes it, --loss, --anchor", fair]
     assert "not measured on held-out rows" in verdicts("grad_norm")[0]
     with pytest.raises(UserError, match=r"logs no such thing.*eval/accuracy"):

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -330,3 +331,21 @@ def test_rewards_fail_clearly_without_a_run():
     with pytest.raises(StepError, match="not NaN or text"):
         Path("bad.py").write_text("def text(prompts): return ['good']")
         rewards_from("bad.py:text")()
+
+
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"])
+def test_a_copy_from_the_last_release_runs_unchanged_and_gives_the_same_weights(script, monkeypatch):
+    for name in (script, "common"):
+        shown = subprocess.run(["git", "show", f"d846b40:{name}.py"], cwd=kit.ROOT, capture_output=True)
+        if shown.returncode:
+            pytest.skip("needs the repository's history")
+        Path(f"{name}_old.py").write_bytes(shown.stdout)
+    importlib.invalidate_caches()
+    flags = {"eval_fraction": 0.3, "lora_rank": 2, "adapter_only": True, "dataset": kit.CHATS[:10]}
+    as_then = {"critic_trains_policy": True, "value_learning_rate": 1e-3} if script == "ppo" else {}
+    kit.train(script, output_dir="new", **flags, **as_then)
+
+    monkeypatch.setitem(sys.modules, "common", importlib.import_module("common_old"))
+    old = importlib.import_module(f"{script}_old")
+    old.main(console.parse(old.Config, kit.arguments(script, **flags)))
+    assert kit.same_weights("run", "new")
