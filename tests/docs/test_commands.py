@@ -17,11 +17,14 @@ import accelerate
 import datasets
 import kit
 import pytest
+import torch
+import transformers
 from manual import PAGES, PAIRS, PROBLEMS, blocks, stand_in_for_the_world
 
 from plainrlhf import cli, console, data
 
 sys.path.insert(0, str(kit.ROOT / "benchmarks"))
+import frontier
 import records
 
 _LESSONS = sorted(page for page in PAGES if re.match(r"course/\d", page))
@@ -111,7 +114,10 @@ def finished(monkeypatch):
         if command[0] != sys.executable:
             return run(command, **options)
         with contextlib.redirect_stdout(io.StringIO()) as output, own_precision():
-            run_python(list(map(str, command[1:])))
+            try:
+                run_python(list(map(str, command[1:])))
+            except SystemExit as end:
+                assert not end.code
         return subprocess.CompletedProcess(command, 0, output.getvalue(), "")
 
     def load_dataset(name, *arguments, real=datasets.load_dataset, **options):
@@ -149,3 +155,42 @@ def test_a_table_of_results_is_that_of_the_recorded_runs(name, command, monkeypa
     monkeypatch.setattr(records, "FIGURES", Path())
     getattr(importlib.import_module(name), command)()
     assert capsys.readouterr().out in PAGES["benchmarks.md"]
+
+
+def test_the_frontiers_table_is_that_of_the_recorded_run():
+    assert frontier.table(records.read("frontier")) in PAGES["benchmarks.md"]
+
+
+def test_the_frontiers_judge_gives_the_kl_of_unpadded_prompts(monkeypatch):
+    stand_in_for_the_world("")
+    prompts = ["The film was", "I", "Nobody who has seen it could"]
+    assert frontier.judge(frontier._MODEL, prompts)["kl"] == 0
+
+    start, moved = kit.stock(frontier._MODEL), kit.stock(frontier._MODEL)
+    moved.transformer.wpe.weight.data *= -30  # so that a wrong position shows
+    moved.transformer.ln_f.weight.data *= 10
+    moved.save_pretrained("moved")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(frontier._MODEL)
+    kls = []
+    for prompt in prompts:
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        first_tokens = [torch.distributions.Categorical(logits=model(ids).logits[0, -1]) for model in (moved, start)]
+        kls.append(torch.distributions.kl_divergence(*first_tokens).item())
+    monkeypatch.setattr(frontier, "_NEW_TOKENS", 1)
+    assert 0.1 < frontier.judge("moved", prompts)["kl"] == pytest.approx(sum(kls) / 3, abs=0.006)
+
+
+def test_the_frontier_goes_on_where_it_stopped(finished):
+    stand_in_for_the_world("")
+    kit.write_rows([{"prompt": "The film was"}], "held.jsonl")
+    config = frontier.Config(test=Path("held.jsonl"), prompts=8, short=True)
+    frontier.main(config)
+    points = Path("runs/frontier/frontier.jsonl").read_text()
+    shutil.rmtree("runs/frontier/DPO-0.3-0")
+    finished.clear()
+
+    frontier.main(config)
+    assert [Path(each.run.output_dir).name for each in finished] == ["reward", "DPO-0.3-0"]
+    assert Path("runs/frontier/frontier.jsonl").read_text() == points
+    with pytest.raises(SystemExit, match="other prompts"):
+        frontier.main(frontier.Config(prompts=9))
