@@ -30,7 +30,6 @@ from plainrlhf.report import Figures, Shown, SideBySide
 
 ANSWERS_AT_ONCE = 256  # a process
 EPISODES_AT_ONCE = 32
-MOST_TURNS = 8
 FILES = ["report.html", "scores.jsonl", "answers.jsonl", "best.jsonl", "pairs.jsonl"]
 
 
@@ -81,6 +80,10 @@ class Config:
     @property
     def answer_limit(self) -> int:
         return 512 if self.max_new_tokens is None else self.max_new_tokens
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or 8
 
     @property
     def has_reward(self) -> bool:
@@ -282,7 +285,7 @@ def play(
         if max(map(len, openings)) > room:
             environments.close()
             raise console.UserError("An opening leaves no room for --max-new-tokens within --max-length. Change one.")
-        episodes = scoring.Episodes(environments, openings, config.max_turns or MOST_TURNS, room)
+        episodes = scoring.Episodes(environments, openings, config.turn_limit, room)
         cache = models.KVCache()
         while queries := episodes.queries():
             turns = models.sample_episodes(
@@ -518,7 +521,7 @@ def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> st
         text += f" Answers to each: {config.best_of}, of up to {config.answer_limit} tokens,"
         text += f" at temperature {config.temperature:g} and with seed {config.seed}."
     if config.environment.env:
-        text += f" Up to {config.max_turns or MOST_TURNS} turns in {config.environment.env}."
+        text += f" Up to {config.turn_limit} turns in {config.environment.env}."
     return f"{text} The reference is {config.ref_model or 'the first model'}."
 
 

@@ -152,7 +152,7 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
 def with_turns(job: dict[str, Any], new_tokens: int, group_size: int) -> dict[str, Any]:
     job["flags"] += ["--env", f"{_HERE / 'free_reward.py'}:Chatter", "--max-turns", 3, "--max-new-tokens", new_tokens]
     job["flags"] += ["--group-size", group_size, "--kl-coef", 0.1]
-    job["as_trl"] = ["--num-minibatches", 1, *_PAPERS_GRPO]
+    job["as_trl"] = ["--num-minibatches", job["minibatches"], *_PAPERS_GRPO]
     return job | {"group_size": group_size, "new_tokens": new_tokens, "turns": 3, "reward_model": None}
 
 
@@ -164,11 +164,11 @@ def with_teacher(job: dict[str, Any], teacher: str, new_tokens: int) -> dict[str
 def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int, group_size: int) -> dict[str, Any]:
     job |= {"reward_model": reward_model, "new_tokens": new_tokens, "group_size": group_size}
     if job["script"] == "ppo":
-        job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4, "--num-minibatches", 1]
+        job["flags"] += ["--value-model", reward_model, "--ppo-epochs", 4, "--num-minibatches", job["minibatches"]]
     else:
         job["minibatches"] = 2
         job["flags"] += ["--group-size", group_size]
-        job["as_trl"] = ["--num-minibatches", 2, *_PAPERS_GRPO]
+        job["as_trl"] = ["--num-minibatches", job["minibatches"], *_PAPERS_GRPO]
     job["flags"] += (
         ["--reward-model", reward_model] if reward_model else ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
     )
