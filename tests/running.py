@@ -13,8 +13,6 @@ import pytest
 
 from plainrlhf import console, runtime
 
-# IMPORTS
-
 
 def in_child(action):
     if not hasattr(os, "fork"):

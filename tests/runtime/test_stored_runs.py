@@ -36,9 +36,19 @@ def test_one_of_the_first_release_does_too(case):
 
 
 @pytest.mark.parametrize("repeats_the_command", [True, False])
-@pytest.mark.parametrize("script", ["ppo", "dpo", "grpo"])
-def test_one_of_d846b40_does_too(script, repeats_the_command):
-    unpack(script, "d846b40")
+@pytest.mark.parametrize(
+    ("release", "script"),
+    [
+        ("d846b40", "ppo"),
+        ("d846b40", "dpo"),
+        ("d846b40", "grpo"),
+        ("f6cdbe5", "ppo"),  # with a separate critic
+        ("f6cdbe5", "dpo"),  # with LoRA
+        ("f6cdbe5", "reward"),  # with --truncate
+    ],
+)
+def test_one_of_a_later_release_does_too(release, script, repeats_the_command):
+    unpack(script, release)
     words = first_command(script) if repeats_the_command else ["--output-dir", f"{script}/run"]
     with kit.gradients() as updates:
         metrics = resume(script, *words)
