@@ -43,6 +43,7 @@ WHATEVER_THE_LOSS = re.compile(r"accuracy|chosen_nll|chosen_drift|(chosen|reject
 MEASURING_FLAGS = ["ref_model", "teacher", "env", "temperature", "max_new_tokens", "max_turns"]
 MEASURING_FLAGS += ["top_p", "reward_model", "reward_label", "reward_probability", "reward_input"]
 OF_THE_REFERENCE = re.compile(r"kl|accuracy|margin|chosen_drift|(chosen|rejected)_reward")
+PER_TOKEN_LOSSES = ("sigmoid_norm", "ipo", "simpo")
 SCORE_FLAGS = ["reward_fn", "reward_weights", "missing_eos_penalty"]
 
 
@@ -271,7 +272,7 @@ def definition(arm: Arm, key: str) -> dict[str, object]:
         parts["their reference"] = record["inputs"].get("--ref-model") or record["inputs"]["--model"]
     if WHATEVER_THE_LOSS.fullmatch(name):
         if name == "accuracy":  # SimPO and IPO compare log-probs per token
-            parts["what they rank by"] = record["algorithm"], flags.get("loss") in ("ipo", "simpo") and flags["loss"]
+            parts["what they rank by"] = record["algorithm"], flags.get("loss") in PER_TOKEN_LOSSES and flags["loss"]
     elif OF_SAMPLES.fullmatch(name):
         code = code_behind(arm.script, "score") if name == "score" else []
         stock = code_behind(plainrlhf.SCRIPTS / f"{record['algorithm']}.py", "score") if code else []

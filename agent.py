@@ -20,7 +20,7 @@ from torch import Tensor
 import common
 from common import Batch
 from plainrlhf import console, data, models, parallel, runtime, scoring
-from plainrlhf.console import AUTO, Count, NonNegative, Positive, Whole
+from plainrlhf.console import AUTO, Automatic, Count, NonNegative, Positive, Seed, Whole
 from plainrlhf.scoring import Episode
 
 _EQUAL_GROUPS = "In nearly all groups every reward is equal, which teaches nothing. Is the task too hard or too easy?"
@@ -35,7 +35,7 @@ class Config:
     group_size: Count = 8
     """Episodes on each row."""
     max_turns: Count = 8
-    """Responses in an episode. It also ends when --max-length has no room for another."""
+    """The most responses in an episode. An episode also ends when --max-length has no room for another response."""
     max_new_tokens: Count = 256
     """The longest response in a turn."""
     temperature: Positive = 1.0
@@ -45,7 +45,7 @@ class Config:
     kl_coef: NonNegative = 0.0
     """What a nat of KL from the starting policy costs. 0 loads no reference."""
     kl_estimator: Literal["k1", "k3"] = "k1"
-    """k1 takes each episode's log-ratio off its score. k3, the paper's, is a term of each token's loss."""
+    """Where the KL acts: k1 takes it off each episode's score, and k3 (the paper's) adds it to each token's loss."""
 
     # Advantages
     advantage_scale: Literal["batch", "std", "none"] = "batch"
@@ -55,19 +55,19 @@ class Config:
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
     num_minibatches: Count = 1
-    """Updates in each pass, on whole groups. With fewer groups than this, one update a group."""
+    """Updates in each pass. Groups stay whole, so there are never more updates than groups."""
     clip_range: Positive = 0.2
     """How far a token's probability ratio may move from 1 and still gain."""
     clip_range_high: Positive | None = None
-    """A wider range upwards, which lets unlikely tokens grow."""
+    """Another --clip-range for ratios above 1. A wider one lets unlikely tokens grow faster."""
     loss_mean: Literal["token", "sequence"] = "token"
     """Weigh all sampled tokens alike, or all episodes alike."""
     sampler_cap: Positive = 2.0
-    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
+    """With --vllm-url, each token's loss is weighted by p(policy) / p(sampler). This is the largest such weight."""
 
     # The optimizer
     batch_size: Count = 32
-    """Episodes a step, over all processes."""
+    """Episodes in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -82,11 +82,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data, the samples and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     environment: scoring.EnvironmentFlags = field(default_factory=scoring.EnvironmentFlags)
@@ -96,17 +95,17 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
+            self.learning_rate = Automatic(3e-5 if self.weights.uses_lora else 3e-6)
         console.check_ranges(self)
 
     @property
     def samples_itself(self) -> bool:
-        """Then the sampler's log-probs are the policy's."""
+        """True unless a server samples. The sampler's log-probs can then stand in for the policy's."""
         return not self.server.vllm_url
 
     @property
     def is_one_update(self) -> bool:
-        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
+        """True if each batch gives one update. The old log-probs are then those of the update's own forward pass."""
         return self.ppo_epochs * self.num_minibatches == 1
 
 
@@ -116,16 +115,17 @@ def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
 
 
 def deviation(rewards: Tensor) -> Tensor:
-    """The standard deviation of those that are known."""
+    """The standard deviation of the rewards that are not NaN."""
     known = rewards[rewards.isfinite()]
     return known.std() if len(known) > 1 else known.new_zeros(())
 
 
 def group_advantages(rewards: Tensor, config: Config) -> Tensor:
     """How much each reward beats its group: (B,). A NaN, for an episode that is left out, gets 0."""
-    groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
+    # In fp32 the mean of equal rewards may differ from them by rounding, which the division would then blow up.
+    groups = rewards.view(-1, config.group_size).double()  # (B / G, G)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
-    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)  # how many rivals an episode has
     if config.advantage_scale == "batch":
         scale = deviation(groups) + 1e-4
     elif config.advantage_scale == "std":  # the paper's
@@ -167,7 +167,7 @@ def kl_loss(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
 
 
 def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
-    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    """Each token's p(policy) / p(sampler), up to a cap, where a server drew it: (B, T). Otherwise all are 1."""
     sampled = models.sampled_logprobs(batch)
     if config.samples_itself or sampled is None:
         return torch.ones_like(logprobs)
@@ -184,12 +184,13 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
 
 @dataclass
 class Learner:
-    """What an update works on."""
+    """The models and the optimizer, with what it takes to run them."""
 
     policy: models.Policy
     reference: models.Policy | None
     optimizer: torch.optim.Optimizer
     workers: parallel.Workers
+    server: models.Server | None  # with --vllm-url
 
 
 @dataclass
@@ -197,9 +198,9 @@ class Experience:
     """The episodes that were played, as they were before any update."""
 
     batch: Batch
-    groups: Tensor  # (B,) each one's group, which stays together to share its opening
+    groups: Tensor  # (B,) the number of each episode's group
     advantages: Tensor  # (B,)
-    logprobs: Tensor  # (B, T); for one update, the sampler's will do
+    logprobs: Tensor  # (B, T). Before a single update, the sampler's own will do
     ref_logprobs: Tensor | None  # (B, T)
 
 
@@ -212,7 +213,13 @@ def play(
     cache = models.KVCache()  # so that a turn reads only what is new
     while queries := episodes.queries():
         turns = models.sample_episodes(
-            learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, cache=cache
+            learner.policy,
+            learner.workers,
+            queries,
+            config.max_new_tokens,
+            config.temperature,
+            cache=cache,
+            server=learner.server,
         )
         episodes.step(turns)  # adds each response, which is trained, and the observation, which is not
     return episodes.close()
@@ -225,7 +232,7 @@ def log_episodes(
     tokenizer: data.Tokenizer,
     run: runtime.TrainingRun,
 ) -> None:
-    """The samples are the first row's whole group, and one episode of each other row that is shown."""
+    """Log the metrics, and as samples the first row's whole group and one episode of each other row that is shown."""
     if not all(each.turns for each in episodes):
         run.warn_once(_NO_ROOM)
     played = [each for each in episodes if each.turns]
@@ -249,11 +256,6 @@ def log_episodes(
     run.log_samples(samples, show=1)
 
 
-def measure(model: models.Policy, batch: Batch, config: Config, workers: parallel.Workers) -> Tensor:
-    """A model's log-probs, before any update: (B, T)."""
-    return workers.map(lambda rows: model(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes)
-
-
 def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
     policy = learner.policy
@@ -261,11 +263,11 @@ def estimate_advantages(learner: Learner, episodes: list[Episode], scores: Tenso
     workers = learner.workers
     played = scores.isfinite().nonzero()[:, 0]
     batch = common.collate([episodes[index].tokens for index in played.tolist()])
-    ref_logprobs = measure(reference, batch, config, workers) if reference else None
+    ref_logprobs = models.read_logprobs(reference, workers, batch, config.temperature) if reference else None
 
     logprobs = models.sampled_logprobs(batch)
     if logprobs is None or not (config.is_one_update and config.samples_itself):
-        logprobs = measure(policy, batch, config, workers)
+        logprobs = models.read_logprobs(policy, workers, batch, config.temperature)
 
     rewards = scores.clone()
     if ref_logprobs is not None and config.kl_estimator == "k1":
@@ -283,16 +285,17 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     ref_logprobs = experience.ref_logprobs
     mask = batch.answer_mask
     numbers = groups.unique()
-    minibatches = min(config.num_minibatches, len(numbers))
+    minibatch_count = min(config.num_minibatches, len(numbers))
     old_logprobs = experience.logprobs.clone()
     corrections = sampler_weights(old_logprobs, batch, config)
 
-    history = []
+    metrics: dict[str, float] = {}
+    history: list[dict[str, float]] = []
     for _ in range(config.ppo_epochs):
-        for picked in numbers[torch.randperm(len(numbers))].tensor_split(minibatches):
+        for picked in numbers[torch.randperm(len(numbers))].tensor_split(minibatch_count):
             minibatch = torch.isin(groups, picked).nonzero()[:, 0].tolist()
             optimizer.zero_grad()
-            weights = corrections * token_weights(mask, minibatch, config)
+            token_shares = corrections * token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
@@ -302,17 +305,22 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
                     terms["loss"] = terms["policy_loss"]
                     if ref_logprobs is not None and config.kl_estimator == "k3":
                         terms["loss"] = terms["loss"] + config.kl_coef * kl_loss(logprobs, ref_logprobs[rows])
-                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                    split.backward(shares["loss"].sum())
-                    split.keep(old=old, **shares)
+                    row_sums = {name: (term * token_shares[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(row_sums["loss"].sum())
+                    split.keep(old=old, **row_sums)
+            results = split.gather()
+            old_logprobs[minibatch] = results.pop("old")
+            means = {name: each.sum().item() for name, each in results.items()}
+            if not history:  # before the first update, stop the run if the policy did not draw these tokens
+                metrics |= models.check_sampler(batch, old_logprobs)
+
+            means |= models.balance_routers(learner.policy, workers, batch[minibatch])  # only for MoE models
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            results = split.gather()
-            old_logprobs[minibatch] = results.pop("old")
-            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
+            history.append(means | {"grad_norm": grad_norm})
 
-    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    metrics |= {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if not config.samples_itself:
         metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
     if ref_logprobs is not None:
@@ -346,15 +354,27 @@ def main(config: Config) -> None:
     scoring.check_environment(
         environments, [train, *evals.values()], workers, config.run.dry_run, config.run.try_answer
     )
-    run = runtime.begin("agent", config, train, evals, workers, always_full=True)  # exits after --dry-run
+    plan = models.Plan(has_copy=config.kl_coef > 0, passes=config.ppo_epochs, balances_routers=True)
+    run = runtime.begin(  # exits after --dry-run
+        "agent",
+        config,
+        train,
+        evals,
+        workers,
+        plan,
+        always_full=True,
+        samples_per_prompt=config.group_size,
+        server=config.server,
+        user_code=environments.fingerprints,
+    )
 
     policy = models.load_policy(config.weights, tokenizer, workers)
-    reference = workers.prepare(models.frozen_copy(policy)) if config.kl_coef else None
-    policy = workers.prepare(policy)
+    reference = workers.prepare(models.frozen_copy(policy), run.workload) if config.kl_coef else None
+    policy = workers.prepare(policy, run.workload)
     optimizer = torch.optim.AdamW(
         policy.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
     )
-    learner = Learner(policy, reference, optimizer, workers)
+    learner = Learner(policy, reference, optimizer, workers, run.server)
     run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
     for held_out in run.evaluations():
         evaluate(learner, environments, held_out, config, run)
@@ -371,12 +391,12 @@ def main(config: Config) -> None:
 
             scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
             if scores.isfinite().any():
-                # 3. Advantages. Every token that the model wrote, in any turn, gets its episode's.
+                # 3. Advantages. All tokens that the model wrote in an episode, in any turn, get the same advantage.
                 experience = estimate_advantages(learner, episodes, scores, config)
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
-                optimizer.zero_grad()  # sampling can use the room
+                optimizer.zero_grad()  # frees the gradients' memory for sampling
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)

@@ -17,7 +17,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from torch import Tensor
 import common
 from common import Pair, Prompt, Tokens
 from plainrlhf import console, data, models, parallel, report, runtime, scoring
-from plainrlhf.console import Count, NonNegative, Whole
+from plainrlhf.console import NOT_INHERITED, PATH, Count, NonNegative, Seed, Whole
 from plainrlhf.report import Figures, Shown, SideBySide
 
 ANSWERS_AT_ONCE = 256  # a process
@@ -38,11 +38,11 @@ class Config:
     """What to compare, and how to sample."""
 
     # The models
-    model: list[str] = field(default_factory=list)
+    model: Annotated[list[str], PATH] = field(default_factory=list)
     """Hub ids, models, adapters, checkpoints or run folders."""
-    ref_model: str | None = None
+    ref_model: Annotated[str | None, PATH] = None
     """What the KL and the implicit reward are measured from. By default the first model."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, PATH] = None
     """A Jinja file, or a model whose template all should use."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
@@ -56,7 +56,7 @@ class Config:
     """Responses in an episode, with --env: as in training, or 8."""
     best_of: Count = 1
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the draws."""
 
     # Judging
@@ -64,7 +64,7 @@ class Config:
     """The score from which an answer counts for pass@n, 1 by default. If given, the data written needs it too."""
     trained_rows: bool = False
     """Also judge on prompts that a run in --model was trained on."""
-    output_dir: str | None = None
+    output_dir: Annotated[str | None, NOT_INHERITED] = None
     """Gets report.json and report.html; runs/compare-TIMESTAMP by default."""
 
     source: data.Flags = field(default_factory=data.Flags)

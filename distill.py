@@ -13,7 +13,7 @@ Shapes: B answers, T tokens in the longest, M tokens in a chunk, V tokens in the
 import functools
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from torch import Tensor
 import common
 from common import Tokens
 from plainrlhf import console, data, models, parallel, runtime
-from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Whole
+from plainrlhf.console import AUTO, PATH, Automatic, Count, Fraction, NonNegative, Positive, Seed, Whole
 
 
 @dataclass
@@ -30,21 +30,21 @@ class Config:
 
     # Sampling
     answers: Literal["student", "data"] = "student"
-    """Whose tokens the two are compared on: the student's samples, or the answers in the data."""
+    """The answers on which student and teacher are compared: the student's samples, or those in the data."""
     max_new_tokens: Count = 512
     """The student's longest answer."""
     temperature: Positive = 1.0
     """The temperature of sampling, and of both distributions."""
 
     # The loss
-    teacher: str = ""
-    """A Hub id or a folder, with the student's vocabulary."""
+    teacher: Annotated[str, PATH] = ""
+    """The teacher, as a Hub id or a folder. It must have the student's vocabulary."""
     jsd_beta: Fraction = 1.0
-    """1 is the reverse KL, which seeks the teacher's modes; 0 the forward KL, which covers them; between, a mixture."""
+    """1 is the reverse KL, which seeks the teacher's modes, and 0 the forward KL. A value between them mixes both."""
 
     # The optimizer
     batch_size: Count = 8
-    """Answers a step, over all processes."""
+    """Answers in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -59,11 +59,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data, the samples and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     server: models.ServerFlags = field(default_factory=models.ServerFlags)
@@ -72,7 +71,7 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 2e-4 if self.weights.uses_lora else 2e-5
+            self.learning_rate = Automatic(2e-4 if self.weights.uses_lora else 2e-5)
         console.check_ranges(self)
 
 
@@ -100,19 +99,24 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
     return peak * decay[config.lr_schedule]
 
 
-def answer(student: models.Policy, rows: list[Any], config: Config, workers: parallel.Workers) -> list[Tokens]:
-    """The sequences to learn on."""
+def answer(
+    student: models.Policy, rows: list[Any], config: Config, workers: parallel.Workers, server: models.Server | None
+) -> list[Tokens]:
+    """The sequences to learn on: the student's answers to the prompts, or the data's own."""
     if config.answers == "data":
         return rows
     queries = [prompt.ids for prompt in rows]
-    return models.sample_episodes(student, workers, queries, config.max_new_tokens, config.temperature)
+    return models.sample_episodes(student, workers, queries, config.max_new_tokens, config.temperature, server=server)
 
 
-def forward(student: models.Policy, teacher: models.Policy, sequences: list[Tokens], config: Config) -> Tensor:
-    """Each answer's divergence, summed over its tokens: (B,). The logits go through a chunk at a time."""
+def forward(
+    student: models.Policy, teacher: models.Policy, sequences: list[Tokens], config: Config
+) -> tuple[Tensor, Tensor]:
+    """Each answer's divergence, summed over its tokens, (B,), and the student's log-probs, (B, T)."""
     compare = functools.partial(divergence, beta=config.jsd_beta)
-    _, divergences = student(common.collate(sequences), config.temperature, of_logits=compare, beside=teacher)  # (B, T)
-    return divergences.sum(1)
+    batch = common.collate(sequences)
+    logprobs, divergences = student(batch, config.temperature, of_logits=compare, beside=teacher)  # a chunk at a time
+    return divergences.sum(1), logprobs
 
 
 def describe(sequences: list[Tokens], tokenizer: data.Tokenizer) -> dict[str, list[int]]:
@@ -128,11 +132,14 @@ def evaluate(
     workers: parallel.Workers,
     run: runtime.TrainingRun,
 ) -> None:
-    sequences = answer(student, rows, config, workers)
+    sequences = answer(student, rows, config, workers, run.server)
     metrics = describe(sequences, teacher.tokenizer)
-    divergences = workers.map(lambda micro_batch: forward(student, teacher, micro_batch, config), sequences)
+    divergences, _ = workers.map(lambda micro_batch: forward(student, teacher, micro_batch, config), sequences)
     run.log({"loss": divergences.sum() / sum(metrics["length"])} | metrics)
-    run.log_samples(models.sample_answers(student, workers, sequences, run.flags.num_samples, run.flags.sample_tokens))
+    samples = models.sample_answers(
+        student, workers, sequences, run.flags.num_samples, run.flags.sample_tokens, run.server
+    )
+    run.log_samples(samples)
 
 
 def main(config: Config) -> None:
@@ -145,10 +152,15 @@ def main(config: Config) -> None:
         train, evals = data.load_texts(config.source, tokenizer)
     else:
         train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    run = runtime.begin("distill", config, train, evals, workers)  # exits after --dry-run
+    plan = models.Plan(teacher=config.teacher, balances_routers=True)
+    samples = 1 if config.answers == "student" else 0
+    run = runtime.begin(  # exits after --dry-run
+        "distill", config, train, evals, workers, plan, samples_per_prompt=samples, server=config.server
+    )
 
-    student = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
-    teacher = workers.prepare(models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher"))
+    student = workers.prepare(models.load_policy(config.weights, tokenizer, workers), run.workload)
+    teacher = models.load_reference(config.teacher, config.weights, tokenizer, workers, "--teacher")
+    teacher = workers.prepare(teacher, run.workload)
     weights = student.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     run.start(optimizer, student, common.save_model)  # on --resume, loads the last checkpoint
@@ -161,25 +173,30 @@ def main(config: Config) -> None:
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
 
             # 1. Sample.
-            optimizer.zero_grad()  # first, since sampling can use the room
-            sequences = answer(student, rows, config, workers)
+            optimizer.zero_grad()  # frees the gradients' memory for sampling
+            sequences = answer(student, rows, config, workers, run.server)
 
             # 2. The loss and its gradient, a micro-batch at a time.
             tokens = sum(sum(sequence.scored) for sequence in sequences)
             split = workers.split(sequences)
             for micro_batch in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
-                    loss = forward(student, teacher, micro_batch, config) / tokens  # shares of the batch's mean
+                    divergences, logprobs = forward(student, teacher, micro_batch, config)
+                    loss = divergences / tokens  # each answer's share of the batch's mean
                     split.backward(loss.sum())
-                    split.keep(loss=loss)
+                    split.keep(loss=loss, logprobs=logprobs)
+            results = split.gather()
 
             # 3. Update.
+            batch = common.collate(sequences)
+            run.log(models.check_sampler(batch, results["logprobs"]))  # stops the run if the student did not draw them
+            run.log(models.balance_routers(student, workers, batch))  # only MoE models have this loss
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
             # 4. Log and evaluate.
-            run.log({"loss": split.gather()["loss"].sum(), "grad_norm": grad_norm} | describe(sequences, tokenizer))
+            run.log({"loss": results["loss"].sum(), "grad_norm": grad_norm} | describe(sequences, tokenizer))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(student, teacher, list(held_out), config, workers, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

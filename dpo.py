@@ -16,7 +16,7 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,11 @@ from torch import Tensor
 import common
 from common import Pair
 from plainrlhf import console, data, models, parallel, runtime
-from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Whole
+from plainrlhf.console import AUTO, PATH, Automatic, Count, Fraction, NonNegative, Positive, Seed, Whole
 
 REFERENCE_FREE = {"simpo"}  # losses that take the reference's log-probs as 0, so none are computed
 DRIFT_LIMIT = 0.2  # nats a token that the chosen answers may lose before we warn
-DRIFT_STEPS = 5  # averaged over, since one batch is noisy
+DRIFT_STEPS = 5  # the drift is averaged over so many steps, since one batch is noisy
 
 
 @dataclass
@@ -41,22 +41,22 @@ class Config:
     """Higher keeps the policy closer to the reference."""
     nll_weight: NonNegative = AUTO
     """The weight of the chosen answers' token loss, which keeps them likely: 0, or 1 if most pairs are near copies."""
-    ref_model: str | None = None
-    """Another reference than the model that training starts from."""
+    ref_model: Annotated[str | None, PATH] = None
+    """The reference model. By default it is the model that training starts from."""
 
     # Its variants
-    loss: Literal["sigmoid", "ipo", "hinge", "simpo"] = "sigmoid"
-    """sigmoid is DPO itself. simpo needs no reference, and a --beta near 2."""
+    loss: Literal["sigmoid", "sigmoid_norm", "ipo", "hinge", "simpo"] = "sigmoid"
+    """sigmoid is DPO itself. sigmoid_norm is DPO per token, for a --beta near 5. simpo wants a --beta near 2."""
     label_smoothing: Fraction = 0.0
-    """The share of labels assumed to be wrong, below 0.5. For sigmoid and simpo."""
+    """The share of labels assumed to be wrong, below 0.5. It does not go with ipo or hinge."""
     simpo_gamma: NonNegative = 0.5
     """The margin that simpo asks for."""
 
     # The optimizer
     batch_size: Count = 8
-    """Pairs a step, over all processes."""
+    """Pairs in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
-    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; times 200 / steps in a short run, 10 at most."""
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; a run of under 200 steps gets up to ten times that."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -69,11 +69,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -82,16 +81,18 @@ class Config:
     def __post_init__(self) -> None:
         console.check_ranges(self)
         if self.label_smoothing >= 0.5 or (self.label_smoothing and self.loss in ("ipo", "hinge")):
-            raise console.UserError("--label-smoothing must be below 0.5, and needs --loss sigmoid or simpo.")
+            raise console.UserError(
+                "--label-smoothing must be below 0.5, and needs --loss sigmoid, sigmoid_norm or simpo."
+            )
         if self.ref_model and self.loss in REFERENCE_FREE:
             raise console.UserError(f"--loss {self.loss} has no reference. Drop --ref-model.")
 
 
 class PairLoss(NamedTuple):
-    """All are (B,)."""
+    """For each pair: (B,)."""
 
     loss: Tensor
-    chosen_reward: Tensor  # the implicit one, beta * log pi / ref
+    chosen_reward: Tensor  # the implicit reward, beta * log pi / ref
     rejected_reward: Tensor
 
 
@@ -104,15 +105,15 @@ def preference_loss(
     rejected_length: Tensor,
     config: Config,
 ) -> PairLoss:
-    """From the answers' summed log-probs, and their lengths: (B,) each."""
+    """The loss of each pair, from its answers' summed log-probs and their lengths. All are (B,)."""
     chosen_ratio = chosen - ref_chosen
     rejected_ratio = rejected - ref_rejected
-    if config.loss in ("ipo", "simpo"):  # these compare log-probs per token
+    if config.loss in ("sigmoid_norm", "ipo", "simpo"):  # these compare log-probs per token
         chosen_ratio = chosen_ratio / chosen_length
         rejected_ratio = rejected_ratio / rejected_length
     logits = chosen_ratio - rejected_ratio
 
-    if config.loss == "sigmoid":  # DPO's eq. 7
+    if config.loss in ("sigmoid", "sigmoid_norm"):  # DPO's eq. 7. Tülu 3 (arXiv 2411.15124) takes it per token
         loss = sigmoid_loss(config.beta * logits, config.label_smoothing)
     elif config.loss == "simpo":  # Meng et al. 2024, eq. 6: the same with a margin, and with no reference
         loss = sigmoid_loss(config.beta * logits - config.simpo_gamma, config.label_smoothing)
@@ -124,7 +125,7 @@ def preference_loss(
 
 
 def sigmoid_loss(logits: Tensor, label_smoothing: float) -> Tensor:
-    """-log sigmoid(logits), if no label is assumed to be wrong."""
+    """-log sigmoid(logits), mixed with the loss of the opposite label where `label_smoothing` is above 0."""
     return -(1 - label_smoothing) * F.logsigmoid(logits) - label_smoothing * F.logsigmoid(-logits)
 
 
@@ -137,11 +138,11 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
 
 
 class Logprobs(NamedTuple):
-    """Summed over each answer: (B,)."""
+    """The log-probs of each pair's answers, summed over their tokens: (B,)."""
 
     chosen: Tensor
     rejected: Tensor
-    text_loss: Tensor  # of the chosen answers, for the log
+    text_loss: Tensor  # the chosen answers' mean token loss, for the log
 
 
 def answer_logprobs(policy: models.Policy, pairs: list[Pair]) -> Logprobs:
@@ -159,8 +160,10 @@ def measure_reference(
     model = policy
     if config.ref_model:
         tokenizer = workers.unwrap(policy).tokenizer
-        model = workers.prepare(models.load_reference(config.ref_model, config.weights, tokenizer, workers))
-    for pairs in itertools.chain(map(list, run.evals.values()), run.look_ahead("reference")):
+        model = models.load_reference(config.ref_model, config.weights, tokenizer, workers)
+        model = workers.prepare(model, run.workload)
+    held_out = [list(dataset) for dataset in run.evals.values()]
+    for pairs in itertools.chain(held_out, run.look_ahead("reference")):
         if new := [pair for pair in pairs if pair.key not in reference]:
             logprobs = workers.map(lambda micro_batch: answer_logprobs(model, micro_batch), new)
             reference.update(zip([pair.key for pair in new], torch.stack(logprobs, dim=1).tolist(), strict=True))
@@ -172,7 +175,10 @@ def forward(
 ) -> dict[str, Tensor]:
     """Each pair's loss and metrics: (B,). `mean_length` is that of the whole batch's chosen answers."""
     chosen, rejected, text_loss = answer_logprobs(policy, pairs)
-    stored = [[0.0, 0.0, math.nan] if config.loss in REFERENCE_FREE else reference[pair.key] for pair in pairs]
+    if config.loss in REFERENCE_FREE:
+        stored = [[0.0, 0.0, math.nan]] * len(pairs)
+    else:
+        stored = [reference[pair.key] for pair in pairs]
     ref_chosen, ref_rejected, ref_text_loss = torch.tensor(stored).unbind(1)
     chosen_length = torch.tensor([sum(pair.chosen.scored) for pair in pairs])
     rejected_length = torch.tensor([sum(pair.rejected.scored) for pair in pairs])
@@ -226,23 +232,28 @@ def evaluate(
     run.log_samples(models.sample_answers(policy, workers, chosen, run.flags.num_samples, run.flags.sample_tokens))
 
 
-def is_near_copy(pair: Pair) -> bool:
-    """Do the answers have five tokens or more in common, which make up two thirds of the longer one?"""
-    shared = (Counter(pair.chosen.answer) & Counter(pair.rejected.answer)).total()
-    return shared >= max(5, 2 / 3 * max(len(pair.chosen.answer), len(pair.rejected.answer)))
+def is_near_copy(pair: Pair, tokenizer: data.Tokenizer) -> bool:
+    """True if the answers have five tokens or more in common, and those make up two thirds of the longer one."""
+    chosen = tokenizer.own_tokens(pair.chosen.answer)  # without those that a chat template puts in every answer
+    rejected = tokenizer.own_tokens(pair.rejected.answer)
+    shared = (Counter(chosen) & Counter(rejected)).total()
+    return shared >= max(5, 2 / 3 * max(len(chosen), len(rejected)))
 
 
 def with_defaults(config: Config, train: data.Dataset) -> Config:
-    """Fill in those that depend on the data."""
+    """Fill in the defaults that depend on the data."""
     if config.learning_rate is AUTO:  # a short run must still move the weights by more than bf16 can hold
         steps = config.max_steps or config.epochs * math.ceil(len(train) / config.batch_size)
-        rate = (1e-5 if config.weights.uses_lora else 1e-6) * min(max(200 / steps, 1), 10)
-        config = replace(config, learning_rate=rate)
-        console.say(f"--learning-rate is {rate:.3g}, its default for {steps:,} steps.")
+        usual_rate = 1e-5 if config.weights.uses_lora else 1e-6
+        rate = usual_rate * min(max(200 / steps, 1), 10)
+        config = replace(config, learning_rate=Automatic(rate, f"its default for {steps:,} steps"))
     if config.nll_weight is AUTO:
-        near_copies = [is_near_copy(pair) for pair in train.sample(256)]
-        config = replace(config, nll_weight=float(2 * sum(near_copies) > len(near_copies)))
-        console.say(f"--nll-weight is {config.nll_weight:g}, its default with these pairs.")
+        near_copies = [is_near_copy(pair, train.tokenizer) for pair in train.sample(256)]
+        nll_weight = Automatic(0.0, "its default with these pairs")
+        if sum(near_copies) > len(near_copies) / 2:
+            reason = "since most pairs are near copies. That is not the paper's loss, which --nll-weight 0 gives"
+            nll_weight = Automatic(1.0, reason)
+        config = replace(config, nll_weight=nll_weight)
     return config
 
 
@@ -252,9 +263,10 @@ def main(config: Config) -> None:
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)
     config = with_defaults(config, train)
-    run = runtime.begin("dpo", config, train, evals, workers)  # exits after --dry-run
+    plan = models.Plan(reference=config.ref_model, balances_routers=True)
+    run = runtime.begin("dpo", config, train, evals, workers, plan)  # exits after --dry-run
 
-    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
+    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers), run.workload)
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     reference = measure_reference(policy, config, workers, run)  # first, while the policy is as it started
@@ -278,6 +290,9 @@ def main(config: Config) -> None:
                     split.keep(**results)
 
             # 2. Update.
+            run.log(
+                models.balance_routers(policy, workers, common.collate_pairs(pairs))
+            )  # only MoE models have this loss
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

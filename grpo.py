@@ -9,20 +9,20 @@ docs/grpo.md has the flags for the paper's form, and for Dr. GRPO, RLOO, DAPO an
 
     python grpo.py --model SFT_MODEL --reward-fn examples/rewards.py:maths --dataset problems.jsonl
 
-Shapes: B episodes, G of them in a group, T tokens in the longest response.
+Shapes: B episodes, G of them in a group, T tokens in the longest response, V tokens in the vocabulary.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 import common
-from common import Batch, Prompt, Tokens
+from common import Batch, Prompt
 from plainrlhf import console, data, models, parallel, runtime, scoring
-from plainrlhf.console import AUTO, Count, NonNegative, Positive, Share, Whole
+from plainrlhf.console import AUTO, Automatic, Count, NonNegative, Positive, Seed, Share, Whole
 from plainrlhf.data import Tokenizer
 from plainrlhf.scoring import Ids
 
@@ -42,17 +42,17 @@ class Config:
     temperature: Positive = 1.0
     """The temperature of sampling, and of every log-prob."""
     top_p: Share = 1.0
-    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
+    """Sample only from the likeliest tokens that make up this share. Log-probs and the KL still count all tokens."""
 
     # The reward
     kl_coef: NonNegative = AUTO
-    """What a nat of KL from the starting policy costs: 0.1 with a reward model, else 0, which loads no reference."""
+    """What a nat of KL from the starting policy costs: by default 0.1 with a reward model, and otherwise 0."""
     kl_estimator: Literal["k1", "k3", "k2"] = "k1"
-    """k1 takes each response's log-ratio off its score. k3, the paper's, and k2 are terms of each token's loss."""
+    """Where the KL acts: k1 takes it off each response's score. k3 (the paper's) and k2 add it to the loss."""
     missing_eos_penalty: NonNegative = 0.0
     """Taken off the score of a response that never ended."""
     drop_cut_off: bool = False
-    """Leave responses that never ended out of the baseline and the loss."""
+    """Leave the responses that were cut off by --max-new-tokens out of the baseline and the loss."""
 
     # Advantages
     baseline: Literal["mean", "leave-one-out"] = "mean"
@@ -64,11 +64,11 @@ class Config:
     ppo_epochs: Count = 1
     """Passes over each batch of episodes."""
     num_minibatches: Count = 1
-    """Updates in each pass, on whole groups. With fewer groups than this, one update a group."""
+    """Updates in each pass. Groups stay whole, so there are never more updates than groups."""
     clip_range: Positive = 0.2
     """How far a token's probability ratio may move from 1 and still gain."""
     clip_range_high: Positive | None = None
-    """A wider range upwards, which lets unlikely tokens grow."""
+    """Another --clip-range for ratios above 1. A wider one lets unlikely tokens grow faster."""
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's ratio, or their geometric mean (GSPO), which wants a --clip-range near 3e-4."""
     loss_mean: Literal["token", "sequence", "constant"] = "token"
@@ -76,11 +76,11 @@ class Config:
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for each token's exact entropy."""
     sampler_cap: Positive = 2.0
-    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
+    """With --vllm-url, each token's loss is weighted by p(policy) / p(sampler). This is the largest such weight."""
 
     # The optimizer
     batch_size: Count = 32
-    """Episodes a step, over all processes."""
+    """Episodes in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -95,11 +95,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data, the samples and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
@@ -109,19 +108,25 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
+            self.learning_rate = Automatic(3e-5 if self.weights.uses_lora else 3e-6)
         if self.kl_coef is AUTO:  # a reward model can be fooled far from its data, and a check of the answer cannot
-            self.kl_coef = 0.1 if self.rewards.reward_model else 0.0
+            self.kl_coef = Automatic(0.1 if self.rewards.reward_model else 0.0)
         console.check_ranges(self)
+        self.server.check_can_sample(self.reshape)
+
+    @property
+    def reshape(self) -> models.Reshape | None:
+        """A function from the next token's probabilities (B, V) to the weights that it is drawn by, or None."""
+        return models.nucleus(self.top_p)
 
     @property
     def samples_itself(self) -> bool:
-        """Then the sampler's log-probs are the policy's."""
+        """True unless a server samples. The sampler's log-probs can then stand in for the policy's."""
         return not self.server.vllm_url
 
     @property
     def is_one_update(self) -> bool:
-        """Then the policy that is updated is the one that sampled, and no pass has to find the old log-probs."""
+        """True if each batch gives one update. The old log-probs are then those of the update's own forward pass."""
         return self.ppo_epochs * self.num_minibatches == 1
 
 
@@ -131,16 +136,17 @@ def kl_rewards(scores: Tensor, log_ratios: Tensor, kl_coef: float) -> Tensor:
 
 
 def deviation(rewards: Tensor) -> Tensor:
-    """The standard deviation of those that are known."""
+    """The standard deviation of the rewards that are not NaN."""
     known = rewards[rewards.isfinite()]
     return known.std() if len(known) > 1 else known.new_zeros(())
 
 
 def group_advantages(rewards: Tensor, config: Config) -> Tensor:
     """How much each reward beats its group: (B,). A NaN, for an episode that is left out, gets 0."""
-    groups = rewards.view(-1, config.group_size).double()  # (B / G, G); in fp32, equal rewards would miss their mean
+    # In fp32 the mean of equal rewards may differ from them by rounding, which the division would then blow up.
+    groups = rewards.view(-1, config.group_size).double()  # (B / G, G)
     advantages = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
-    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)
+    others = (groups.isfinite().sum(1, keepdim=True) - 1).clamp(min=1)  # how many rivals an episode has
     if config.advantage_scale == "batch":
         scale = deviation(groups) + 1e-4
     elif config.advantage_scale == "std":  # the paper's
@@ -192,7 +198,7 @@ def kl_loss(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
 
 
 def _entropy(logits: Tensor) -> Tensor:
-    """Over the whole vocabulary, for each token."""
+    """The exact entropy of each token's distribution, from its logits over the whole vocabulary."""
     logprobs = logits.log_softmax(-1)
     return -(logprobs.exp() * logprobs).sum(-1)
 
@@ -202,7 +208,7 @@ def _entropy_for_the_log(logits: Tensor) -> Tensor:
 
 
 def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
-    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    """Each token's p(policy) / p(sampler), up to a cap, where a server drew it: (B, T). Otherwise all are 1."""
     sampled = models.sampled_logprobs(batch)
     if config.samples_itself or sampled is None:
         return torch.ones_like(logprobs)
@@ -219,13 +225,14 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
 
 @dataclass
 class Learner:
-    """What an update works on."""
+    """The models and the optimizer, with what it takes to run them."""
 
     policy: models.Policy
     reference: models.Policy | None
     optimizer: torch.optim.Optimizer
     tokenizer: Tokenizer
     workers: parallel.Workers
+    server: models.Server | None  # with --vllm-url
 
 
 @dataclass
@@ -235,39 +242,27 @@ class Experience:
     batch: Batch
     is_scored: Tensor  # (B,)
     advantages: Tensor  # (B,)
-    logprobs: Tensor | None  # (B, T); for one update, the sampler's will do, or none
+    logprobs: Tensor | None  # (B, T). None if the one update will compute them itself
     reference: models.Reference | None
 
 
-def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
+def build(
+    config: Config,
+    tokenizer: Tokenizer | None = None,
+    workers: parallel.Workers | None = None,
+    workload: parallel.Workload | None = None,
+    server: models.Server | None = None,
+) -> Learner:
+    """Load the policy and, if the KL has a weight, its frozen reference. A notebook needs to give only the config."""
     tokenizer = tokenizer or models.load_tokenizer(config.weights)
     workers = workers or parallel.Workers(config.compute)
     torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)
-    reference = workers.prepare(models.frozen_copy(policy)) if config.kl_coef else None
-    policy = workers.prepare(policy)
-    optimizer = torch.optim.AdamW(
-        policy.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
-    )
-    return Learner(policy, reference, optimizer, tokenizer, workers)
-
-
-def measure(model: models.Policy, batch: Batch, config: Config, workers: parallel.Workers) -> Tensor:
-    """A model's log-probs, before any update: (B, T)."""
-    return workers.map(lambda rows: model(batch[rows], config.temperature), range(len(batch.sizes)), batch.sizes)
-
-
-def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
-    """Each prompt with a response."""
-    queries = [prompt.ids for prompt in prompts]
-    return models.sample_episodes(
-        learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p
-    )
-
-
-class Scored(NamedTuple):
-    scores: Tensor  # (B,), NaN where an episode is left out
-    metrics: dict[str, Tensor]
+    reference = workers.prepare(models.frozen_copy(policy), workload) if config.kl_coef else None
+    policy = workers.prepare(policy, workload)
+    parameters = policy.parameters()
+    optimizer = torch.optim.AdamW(parameters, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    return Learner(policy, reference, optimizer, tokenizer, workers, server)
 
 
 def score(
@@ -276,7 +271,8 @@ def score(
     responses: list[list[int]],
     config: Config,
     progress: dict[str, float | None],
-) -> Scored:
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each response's score, (B,), with NaN where the episode is left out. Also gives metrics."""
     scores, each_reward = rewards(prompts, responses, progress)
     ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
@@ -284,19 +280,22 @@ def score(
     metrics = {"score": scores, "ended": ended, "length": lengths, **each_reward, "score_std": deviation(scores)}
     if config.drop_cut_off:
         scores = scores.where(ended, math.nan)
-    return Scored(scores, metrics)
+    return scores, metrics
 
 
 def estimate_advantages(learner: Learner, batch: Batch, scores: Tensor, config: Config) -> Experience:
     """Take the KL off the scores, and compare what is left within each group."""
-    logprobs = models.sampled_logprobs(batch)
-    if not (config.is_one_update and config.samples_itself) or (logprobs is None and learner.reference):
-        logprobs = measure(learner.policy, batch, config, learner.workers)
+    logprobs = models.sampled_logprobs(batch)  # None for episodes from elsewhere
+    kl_lacks_logprobs = learner.reference is not None and logprobs is None
+    if not config.is_one_update or not config.samples_itself or kl_lacks_logprobs:
+        logprobs = models.read_logprobs(learner.policy, learner.workers, batch, config.temperature)
 
     rewards = scores
     reference = None
     if learner.reference and logprobs is not None:
-        reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+        reference = models.read_reference(
+            learner.reference, learner.policy, learner.workers, batch, config.temperature, config.reshape
+        )
         if config.kl_estimator == "k1":
             rewards = kl_rewards(scores, reference.log_ratios(logprobs), config.kl_coef)
     return Experience(batch, scores.isfinite(), group_advantages(rewards, config), logprobs, reference)
@@ -311,19 +310,20 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
     reference = experience.reference
     mask = batch.answer_mask
     groups = torch.arange(len(mask)).view(-1, config.group_size)  # a group stays together, and so shares its prompt
-    minibatches = min(config.num_minibatches, len(groups))
+    minibatch_count = min(config.num_minibatches, len(groups))
     old_logprobs = torch.zeros(mask.shape) if experience.logprobs is None else experience.logprobs.clone()
     corrections = sampler_weights(old_logprobs, batch, config)
     entropy_of = _entropy if config.entropy_coef else _entropy_for_the_log
 
-    history = []
+    metrics: dict[str, float] = {}
+    history: list[dict[str, float]] = []
     for _ in range(config.ppo_epochs):
-        for picked in torch.randperm(len(groups)).tensor_split(minibatches):
+        for picked in torch.randperm(len(groups)).tensor_split(minibatch_count):
             minibatch = sorted(row for row in groups[picked].flatten().tolist() if is_scored[row])
             if not minibatch:
                 continue
             optimizer.zero_grad()
-            weights = corrections * token_weights(mask, minibatch, config)
+            token_shares = corrections * token_weights(mask, minibatch, config)
             split = workers.split(minibatch, batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
@@ -334,28 +334,34 @@ def optimize(learner: Learner, experience: Experience, config: Config) -> dict[s
                     if reference and config.kl_estimator != "k1":
                         kl = kl_loss(logprobs, reference.logprobs[rows], config.kl_estimator)
                         terms["loss"] += config.kl_coef * kl
-                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                    split.backward(shares["loss"].sum())
-                    split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **shares)
+                    row_sums = {name: (term * token_shares[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(row_sums["loss"].sum())
+                    split.keep(old=old, exact_entropy=entropy.sum(1) / mask[minibatch].sum(), **row_sums)
+            results = split.gather()
+            old_logprobs[minibatch] = results.pop("old")
+            means = {name: each.sum().item() for name, each in results.items()}
+            if not history:  # before the first update, stop the run if the policy did not draw these tokens
+                metrics |= models.check_sampler(batch, old_logprobs)
+
+            means |= models.balance_routers(learner.policy, workers, batch[minibatch])  # only for MoE models
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            results = split.gather()
-            old_logprobs[minibatch] = results.pop("old")
-            history.append({name: x.sum().item() for name, x in results.items()} | {"grad_norm": grad_norm})
+            history.append(means | {"grad_norm": grad_norm})
 
-    metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
-    if not config.samples_itself:
-        metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
+    metrics |= {name: sum(each[name] for each in history) / len(history) for name in history[0]}
+    metrics["entropy"] = -old_logprobs[mask & is_scored[:, None]].mean().item()  # estimated from the samples
     if reference:
         metrics["kl"] = reference.log_ratios(old_logprobs)[is_scored].sum(1).mean().item()
-    return metrics | {"entropy": -old_logprobs[mask & is_scored[:, None]].mean().item()}  # estimated from the samples
+    if not config.samples_itself:
+        metrics["capped"] = (corrections[mask] == config.sampler_cap).float().mean().item()
+    return metrics
 
 
 def update(
     learner: Learner, queries: list[Ids], responses: list[Ids], scores: Tensor | list[float], config: Config
 ) -> dict[str, float]:
-    """Stages 3 and 4 in one call, on episodes from anywhere: ids as lists or tensors, and a score or None each."""
+    """Stages 3 and 4 of `main` in one call, on episodes from anywhere. A score of None leaves its episode out."""
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
     scores = scoring.as_scores(scores, len(responses), allow_none=True)
     if len(scores) % config.group_size or scores.isnan().all():
@@ -367,14 +373,26 @@ def update(
 def evaluate(
     learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
-    episodes = sample(learner, prompts, config)
+    policy = learner.policy
+    workers = learner.workers
+    queries = [prompt.ids for prompt in prompts]
+    episodes = models.sample_episodes(
+        policy,
+        workers,
+        queries,
+        config.max_new_tokens,
+        config.temperature,
+        reshape=config.reshape,
+        server=learner.server,
+    )
     responses = [episode.answer for episode in episodes]
     scores, metrics = score(rewards, prompts, responses, config, run.progress)
     run.log(metrics)
     if learner.reference:
         batch = common.collate(episodes)
-        reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
-        run.log({"kl": reference.log_ratios(measure(learner.policy, batch, config, learner.workers)).sum(1)})
+        logprobs = models.read_logprobs(policy, workers, batch, config.temperature)
+        reference = models.read_reference(learner.reference, policy, workers, batch, config.temperature, config.reshape)
+        run.log({"kl": reference.log_ratios(logprobs).sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
 
 
@@ -385,11 +403,27 @@ def main(config: Config) -> None:
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    functions = scoring.load_functions(config, train, evals, workers)
-    run = runtime.begin("grpo", config, train, evals, workers, always_full=True)  # exits after --dry-run
+    functions = scoring.load_functions(
+        config.rewards, [train, *evals.values()], workers, config.run.dry_run, config.run.try_answer, config.group_size
+    )
+    plan = models.Plan(
+        has_copy=config.kl_coef > 0, rewards=config.rewards, passes=config.ppo_epochs, balances_routers=True
+    )
+    run = runtime.begin(  # exits after --dry-run
+        "grpo",
+        config,
+        train,
+        evals,
+        workers,
+        plan,
+        always_full=True,
+        samples_per_prompt=config.group_size,
+        server=config.server,
+        user_code=functions.fingerprints,
+    )
 
     rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions, common.collate)
-    learner = build(config, tokenizer, workers)
+    learner = build(config, tokenizer, workers, run.workload, run.server)
     optimizer = learner.optimizer
     run.start(optimizer, learner.policy, common.save_model)  # on --resume, loads the last checkpoint
     for held_out in run.evaluations():
@@ -402,25 +436,35 @@ def main(config: Config) -> None:
 
             # 1. Sample.
             prompts = [prompt for prompt in distinct_prompts for _ in range(config.group_size)]
-            episodes = sample(learner, prompts, config)
+            queries = [prompt.ids for prompt in prompts]
+            episodes = models.sample_episodes(
+                learner.policy,
+                workers,
+                queries,
+                config.max_new_tokens,
+                config.temperature,
+                reshape=config.reshape,
+                server=learner.server,
+            )
             responses = [episode.answer for episode in episodes]
 
             # 2. Score.
-            scores, of_scores = score(rewards, prompts, responses, config, run.progress)
-            run.log(of_scores)
-            if of_scores["ended"].float().mean() < 0.5:
+            scores, score_metrics = score(rewards, prompts, responses, config, run.progress)
+            run.log(score_metrics)
+            if score_metrics["ended"].float().mean() < 0.5:
                 run.warn_once(_CUT_OFF)
             run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
             if scores.isnan().all():
-                run.skip_update("no reward applies to any response" + (" that ended" if config.drop_cut_off else ""))
+                which = "any response that ended" if config.drop_cut_off else "any response"
+                run.skip_update(f"no reward applies to {which}")
             else:
-                # 3. Advantages. Every token of a response gets the response's.
+                # 3. Advantages. All tokens of a response get the same advantage.
                 experience = estimate_advantages(learner, common.collate(episodes), scores, config)
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
-                optimizer.zero_grad()  # sampling can use the room
+                optimizer.zero_grad()  # frees the gradients' memory for sampling
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)

@@ -22,7 +22,7 @@ from torch import Tensor
 import common
 from common import Labelled, Pair, Tokens
 from plainrlhf import console, data, models, parallel, runtime
-from plainrlhf.console import AUTO, Count, NonNegative, Positive, Whole
+from plainrlhf.console import AUTO, Automatic, Count, NonNegative, Positive, Seed, Whole
 
 
 @dataclass
@@ -39,9 +39,9 @@ class Config:
 
     # The optimizer
     batch_size: Count = 16
-    """Answers a step, over all processes."""
+    """Answers in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
-    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; times 200 / steps in a short run, 10 at most."""
+    """AdamW's peak learning rate: 1e-6, or 1e-5 with LoRA; a run of under 200 steps gets up to ten times that."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after the warm-up."""
     warmup_steps: Whole = 0
@@ -54,11 +54,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -97,7 +96,7 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
 
 
 def shuffled(held_out: data.Dataset) -> list[Labelled]:
-    """The two sides of a pair are neighbours, and would not be mismatched."""
+    """In a file of pairs, neighbours share their prompt, so `mismatched` would give them an answer that matches."""
     return [held_out[row] for row in held_out.epoch(0, 0)]
 
 
@@ -107,9 +106,10 @@ def measure_reference(
     """The log-prob of every answer that the run will see, and of every mismatched one. Checkpoints keep them."""
     reference = run.state.setdefault("reference", {})
     for examples in itertools.chain(map(shuffled, run.evals.values()), run.look_ahead("reference")):
-        # As pairs, they share their prompts' pass.
+        # An answer and its mismatched twin go through as a pair, so that their prompt is computed once.
         pairs = list(map(Pair, [example.tokens for example in examples], mismatched(examples, max_length)))
-        if new := [pair for pair in pairs if not {pair.chosen.key, pair.rejected.key} <= reference.keys()]:
+        new = [pair for pair in pairs if pair.chosen.key not in reference or pair.rejected.key not in reference]
+        if new:
             logprobs = workers.map(lambda some: policy(common.collate_pairs(some)).sum(1).view(2, -1).T, new)  # (B, 2)
             for pair, (own, other) in zip(new, logprobs.tolist(), strict=True):
                 reference.setdefault(pair.chosen.key, own)
@@ -136,16 +136,17 @@ def forward(
     ratios = log_ratios(policy, reference, [example.tokens for example in examples])
     is_liked = torch.tensor([example.is_liked for example in examples])
     side = (ratios - point).round(decimals=3).sign()  # rounding errors must not break a tie
+    right_side = torch.where(is_liked, 1, -1)
     return {
         "loss": kto_loss(ratios, is_liked, point, config),
-        "accuracy": (side * (2 * is_liked - 1) + 1) / 2,  # on the right side of the point; a tie counts half
+        "accuracy": (side * right_side + 1) / 2,  # a tie counts half
         "chosen_reward": config.beta * ratios.where(is_liked, math.nan),
         "rejected_reward": config.beta * ratios.where(~is_liked, math.nan),
     }
 
 
 def advise_on_weights(liked: int, disliked: int, config: Config) -> None:
-    """The paper wants the liked answers to weigh 1 to 4/3 times as much as the others, in all."""
+    """The paper advises a total weight for the liked answers of 1 to 4/3 times that of the disliked ones."""
     counts = f"{liked:,} liked and {disliked:,} disliked answers"
     if not liked or not disliked:
         console.warn(f"{counts}: with one kind alone, nothing sets good answers apart. Check the labels.")
@@ -171,12 +172,12 @@ def evaluate(
 
 
 def with_defaults(config: Config, train: data.Dataset) -> Config:
-    """Fill in those that depend on the data."""
+    """Fill in the defaults that depend on the data."""
     if config.learning_rate is AUTO:  # a short run must still move the weights by more than bf16 can hold
         steps = config.max_steps or config.epochs * math.ceil(len(train) / config.batch_size)
-        rate = (1e-5 if config.weights.uses_lora else 1e-6) * min(max(200 / steps, 1), 10)
-        config = replace(config, learning_rate=rate)
-        console.say(f"--learning-rate is {rate:.3g}, its default for {steps:,} steps.")
+        usual_rate = 1e-5 if config.weights.uses_lora else 1e-6
+        rate = usual_rate * min(max(200 / steps, 1), 10)
+        config = replace(config, learning_rate=Automatic(rate, f"its default for {steps:,} steps"))
     return config
 
 
@@ -187,9 +188,10 @@ def main(config: Config) -> None:
     train, evals = data.load_labelled(config.source, tokenizer)
     advise_on_weights(*data.count_labels(train), config)
     config = with_defaults(config, train)
-    run = runtime.begin("kto", config, train, evals, workers, always_full=True)  # exits after --dry-run
+    plan = models.Plan(balances_routers=True)
+    run = runtime.begin("kto", config, train, evals, workers, plan, always_full=True)  # exits after --dry-run
 
-    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
+    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers), run.workload)
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     reference = measure_reference(policy, train.max_length, workers, run)  # first, while the policy is as it started
@@ -215,6 +217,8 @@ def main(config: Config) -> None:
                     split.keep(**results)
 
             # 3. Update.
+            batch = common.collate([example.tokens for example in examples])
+            run.log(models.balance_routers(policy, workers, batch))  # only MoE models have this loss
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

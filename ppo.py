@@ -8,20 +8,20 @@ score, less a penalty. docs/ppo.md lists every detail.
 
     python ppo.py --model SFT_MODEL --reward-model REWARD_MODEL --dataset prompts.jsonl
 
-Shapes: B episodes, T tokens in the longest response, H hidden size.
+Shapes: B episodes, T tokens in the longest response, H hidden size, V tokens in the vocabulary.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
 
 import common
-from common import Batch, Prompt, Tokens
+from common import Batch, Prompt
 from plainrlhf import console, data, models, parallel, runtime, scoring
-from plainrlhf.console import AUTO, Count, Fraction, NonNegative, Positive, Share, Whole
+from plainrlhf.console import AUTO, PATH, Automatic, Count, Fraction, NonNegative, Positive, Seed, Share, Whole
 from plainrlhf.data import Tokenizer
 from plainrlhf.scoring import Ids
 
@@ -36,7 +36,7 @@ class Config:
     temperature: Positive = 1.0
     """The temperature of sampling, and of every log-prob."""
     top_p: Share = 1.0
-    """Sample from the likeliest tokens that make up this share. Log-probs and the KL stay those of all tokens."""
+    """Sample only from the likeliest tokens that make up this share. Log-probs and the KL still count all tokens."""
 
     # The reward
     missing_eos_penalty: NonNegative = 0.0
@@ -46,19 +46,21 @@ class Config:
     kl_target: Positive | None = None
     """Adapt --kl-coef so as to hold the KL at this many nats a response."""
     entropy_coef: NonNegative = 0.0
-    """What a nat of entropy earns, in units of score. Like the KL it is in the reward, so it also pays for length."""
+    """What a nat of entropy earns, in units of score. Each token earns it, so it also favours long responses."""
 
     # Advantages
     gamma: Fraction = 1.0
     """The discount from token to token."""
     gae_lambda: Fraction = 1.0
     """GAE's lambda: 1 trusts the sampled rewards alone, and 0 the critic alone."""
-    value_model: str | None = None
+    value_model: Annotated[str | None, PATH] = None
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
     value_learning_rate: NonNegative | None = None
-    """The critic's peak learning rate: 1 / H for a head, and --learning-rate for a separate one."""
+    """The critic's peak learning rate: by default 1 / H for a head, and ten times the policy's for a --value-model."""
+    critic_warmup_steps: Whole = 0
+    """Train only the critic for so many steps at first, while the policy stays as it is."""
     critic_trains_policy: bool = False
-    """Let a head's gradient go on into the policy's layers."""
+    """Where the critic is a head, let the gradient of its loss change the policy's layers too."""
 
     # The loss
     ppo_epochs: Count = 2
@@ -72,11 +74,11 @@ class Config:
     value_coef: NonNegative = 0.1
     """The weight of the value loss."""
     sampler_cap: Positive = 2.0
-    """With --vllm-url, a token weighs its probability under the policy over that under the sampler, up to this."""
+    """With --vllm-url, each token's loss is weighted by p(policy) / p(sampler). This is the largest such weight."""
 
     # The optimizer
     batch_size: Count = 32
-    """Episodes a step, over all processes."""
+    """Episodes in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 3e-6, or 3e-5 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -91,11 +93,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data, the samples and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
@@ -105,16 +106,22 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 3e-5 if self.weights.uses_lora else 3e-6
+            self.learning_rate = Automatic(3e-5 if self.weights.uses_lora else 3e-6)
         console.check_ranges(self)
         if self.num_minibatches > self.batch_size:
             raise console.UserError("--num-minibatches must not be above --batch-size.")
         if self.kl_target and not self.kl_coef:
             raise console.UserError("--kl-target scales --kl-coef, which must therefore be above 0.")
+        self.server.check_can_sample(self.reshape)
+
+    @property
+    def reshape(self) -> models.Reshape | None:
+        """A function from the next token's probabilities (B, V) to the weights that it is drawn by, or None."""
+        return models.nucleus(self.top_p)
 
     @property
     def samples_itself(self) -> bool:
-        """Then the sampler's log-probs are the policy's."""
+        """True unless a server samples. The sampler's log-probs can then stand in for the policy's."""
         return not self.server.vllm_url
 
 
@@ -168,7 +175,7 @@ def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
 
 
 def sampler_weights(logprobs: Tensor, batch: Batch, config: Config) -> Tensor:
-    """Truncated importance sampling, for tokens that another model than the policy drew: (B, T)."""
+    """Each token's p(policy) / p(sampler), up to a cap, where a server drew it: (B, T). Otherwise all are 1."""
     sampled = models.sampled_logprobs(batch)
     if config.samples_itself or sampled is None:
         return torch.ones_like(logprobs)
@@ -185,7 +192,7 @@ def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float
 
 @dataclass
 class Learner:
-    """What an update works on."""
+    """The models and the optimizer, with what it takes to run them."""
 
     policy: models.Policy
     reference: models.Policy
@@ -193,6 +200,9 @@ class Learner:
     optimizer: torch.optim.Optimizer
     tokenizer: Tokenizer
     workers: parallel.Workers
+    server: models.Server | None  # with --vllm-url
+    has_new_critic: bool  # False if the critic starts as a reward model
+    score_level: float = 0.0  # the critic predicts how far above this a score will be
 
 
 @dataclass
@@ -206,65 +216,53 @@ class Experience:
     returns: Tensor
 
 
-def build(config: Config, tokenizer: Tokenizer | None = None, workers: parallel.Workers | None = None) -> Learner:
+def build(
+    config: Config,
+    tokenizer: Tokenizer | None = None,
+    workers: parallel.Workers | None = None,
+    workload: parallel.Workload | None = None,
+    server: models.Server | None = None,
+) -> Learner:
+    """Load the policy, its frozen reference and the critic. A notebook needs to give only the config."""
     tokenizer = tokenizer or models.load_tokenizer(config.weights)
     workers = workers or parallel.Workers(config.compute)
     torch.manual_seed(config.seed)
     policy = models.load_policy(config.weights, tokenizer, workers)
     reference = models.frozen_copy(policy)
+
     critic: nn.Module
     if config.value_model:
         critic = models.load_critic(config.value_model, config.weights, tokenizer, workers)
-        critic_rate = config.learning_rate
+        critic_rate = 10 * config.learning_rate  # its targets move with the policy, so it has to learn faster
+        has_new_critic = not models.is_scorer(replace(config.weights, model=config.value_model))
     else:
         hidden_size = policy.core.get_output_embeddings().weight.shape[1]
         critic = nn.Linear(hidden_size, 1)
+        for parameter in critic.parameters():
+            nn.init.zeros_(parameter)  # a random head would fill the first advantages with noise
         critic_rate = 1 / hidden_size  # Adam moves each weight by about the rate, and so a value by H times that
-        for weight in critic.parameters():
-            nn.init.zeros_(weight)  # a random head would fill the first advantages with noise
-    policy = workers.prepare(policy)
-    reference = workers.prepare(reference)
-    critic = workers.prepare(critic)
+        has_new_critic = True
     if config.value_learning_rate is not None:
         critic_rate = config.value_learning_rate
-    weights = policy.parameters()
-    optimizer = torch.optim.AdamW(weights, config.learning_rate, eps=1e-5, weight_decay=config.weight_decay, fused=True)
+
+    policy = workers.prepare(policy, workload)
+    reference = workers.prepare(reference, workload)
+    critic = workers.prepare(critic, workload)
+    optimizer = torch.optim.AdamW(
+        policy.parameters(), config.learning_rate, eps=1e-5, weight_decay=config.weight_decay, fused=True
+    )
     optimizer.add_param_group({"params": critic.parameters(), "lr": critic_rate})
-    return Learner(policy, reference, critic, optimizer, tokenizer, workers)
+    return Learner(policy, reference, critic, optimizer, tokenizer, workers, server, has_new_critic)
 
 
-class Prediction(NamedTuple):
-    """For each response token: (B, T)."""
-
-    logprobs: Tensor
-    values: Tensor  # of the state that it was drawn in
-
-
-def forward(learner: Learner, batch: Batch, config: Config) -> Prediction:
+def forward(learner: Learner, batch: Batch, config: Config) -> tuple[Tensor, Tensor]:
+    """Each response token's log-prob, and the value of the state that it was drawn in: (B, T) each."""
     if config.value_model:
-        return Prediction(learner.policy(batch, config.temperature), learner.critic(batch, per_token=True))
+        return learner.policy(batch, config.temperature), learner.critic(batch, per_token=True)
     logprobs, states = learner.policy(batch, config.temperature, return_states=True)  # states: (B, T, H)
     if not config.critic_trains_policy:
         states = states.detach()
-    return Prediction(logprobs, learner.critic(states)[..., 0].cpu())
-
-
-def measure(learner: Learner, batch: Batch, config: Config) -> Prediction:
-    """Before any update."""
-    return learner.workers.map(lambda rows: forward(learner, batch[rows], config), range(len(batch.sizes)), batch.sizes)
-
-
-def sample(learner: Learner, prompts: list[Prompt], config: Config) -> list[Tokens]:
-    """Each prompt with a response."""
-    queries = [prompt.ids for prompt in prompts]
-    return models.sample_episodes(
-        learner.policy, learner.workers, queries, config.max_new_tokens, config.temperature, config.top_p
-    )
-
-
-class Scored(NamedTuple):
-    scores: Tensor  # (B,), NaN where an episode is left out
-    metrics: dict[str, Tensor]
+    return logprobs, learner.critic(states)[..., 0].cpu()
 
 
 def score(
@@ -273,31 +271,49 @@ def score(
     responses: list[list[int]],
     config: Config,
     progress: dict[str, float | None],
-) -> Scored:
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each response's score, (B,), with NaN where no reward applies. Also gives metrics."""
     scores, each_reward = rewards(prompts, responses, progress)
     ended = torch.tensor([response[-1] in rewards.tokenizer.stop_ids for response in responses])
     scores = scores - config.missing_eos_penalty * ~ended
     lengths = torch.tensor([len(response) for response in responses])
-    return Scored(scores, {"score": scores, "ended": ended, "length": lengths} | each_reward)
+    return scores, {"score": scores, "ended": ended, "length": lengths} | each_reward
+
+
+def start_new_critic(learner: Learner, scores: Tensor) -> None:
+    """Start a new critic at the first batch's mean score, so that a constant added to all scores changes nothing.
+
+    A reward model's scores may lie around any number, and a critic's clipped steps would take long to get there.
+    """
+    is_before_first_update = not learner.optimizer.state
+    if learner.has_new_critic and is_before_first_update:
+        learner.score_level = scores.mean().item()
 
 
 def estimate_advantages(
     learner: Learner, batch: Batch, scores: Tensor, kl_coef: float, config: Config
 ) -> tuple[Experience, dict[str, float]]:
     """Put the KL and any entropy bonus into the reward, and turn rewards into advantages. Also gives metrics."""
+    workers = learner.workers
     mask = batch.answer_mask
-    logprobs, values = measure(learner, batch, config)
-    reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
+    logprobs, values = workers.map(lambda rows: forward(learner, batch[rows], config), range(len(mask)), batch.sizes)
+    metrics = models.check_sampler(batch, logprobs)  # stops the run if the policy did not draw these tokens
+    reference = models.read_reference(
+        learner.reference, learner.policy, workers, batch, config.temperature, config.reshape
+    )
+
     kl = reference.log_ratios(logprobs)  # log pi - log ref
-    rewards = token_rewards(scores, kl, mask, kl_coef) - config.entropy_coef * logprobs  # -log pi estimates entropy
+    rewards = token_rewards(scores - learner.score_level, kl, mask, kl_coef)
+    rewards = rewards - config.entropy_coef * logprobs  # -log pi estimates the entropy
     advantages = gae(rewards, values, mask, config.gamma, config.gae_lambda)
     returns = advantages + values
-    unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
     experience = Experience(batch, logprobs, values, whiten(advantages, mask), returns)
-    return experience, {
+
+    unexplained = (returns - values)[mask].var(correction=0) / returns[mask].var(correction=0)
+    return experience, metrics | {
         "kl": kl.sum(1).mean().item(),
         "kl_coef": kl_coef,
-        "entropy": -logprobs[mask].mean().item(),  # estimated from the samples
+        "entropy": -logprobs[mask].mean().item(),
         "explained_variance": 1 - unexplained.item(),
     }
 
@@ -308,28 +324,32 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
     optimizer = learner.optimizer
     mask = old.batch.answer_mask
     corrections = sampler_weights(old.logprobs, old.batch, config)
+    minibatch_count = min(config.num_minibatches, len(mask))
+
     history = []
     for _ in range(config.ppo_epochs):
-        for minibatch in torch.randperm(len(mask)).tensor_split(min(config.num_minibatches, len(mask))):
+        for picked in torch.randperm(len(mask)).tensor_split(minibatch_count):
+            minibatch = picked.tolist()
             optimizer.zero_grad()
-            weights = corrections * mask / mask[minibatch].sum()  # a mean over its tokens, however it is split
-            split = workers.split(minibatch.tolist(), old.batch[minibatch.tolist()].sizes)
+            token_shares = corrections * mask / mask[minibatch].sum()  # for a mean over the whole minibatch's tokens
+            split = workers.split(minibatch, old.batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
                     logprobs, values = forward(learner, old.batch[rows], config)
                     terms = policy_loss(logprobs, old.logprobs[rows], old.advantages[rows], config)
-                    terms["value_loss"] = value_loss(
-                        values, old.values[rows], old.returns[rows], config.value_clip_range
-                    )
-                    terms["loss"] = terms["policy_loss"] + config.value_coef * terms["value_loss"]
-                    shares = {name: (term * weights[rows]).sum(1) for name, term in terms.items()}
-                    split.backward(shares["loss"].sum())
-                    split.keep(**shares)
+                    critic_loss = value_loss(values, old.values[rows], old.returns[rows], config.value_clip_range)
+                    terms["value_loss"] = critic_loss
+                    terms["loss"] = terms["policy_loss"] + config.value_coef * critic_loss
+                    row_sums = {name: (term * token_shares[rows]).sum(1) for name, term in terms.items()}
+                    split.backward(row_sums["loss"].sum())
+                    split.keep(**row_sums)
+            means = {name: each.sum().item() for name, each in split.gather().items()}
+
+            means |= models.balance_routers(learner.policy, workers, old.batch[minibatch])  # only for MoE models
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
-            sums = {name: share.sum().item() for name, share in split.gather().items()}
-            history.append(sums | {"grad_norm": grad_norm})
+            history.append(means | {"grad_norm": grad_norm})
 
     metrics = {name: sum(each[name] for each in history) / len(history) for name in history[0]}
     if not config.samples_itself:
@@ -345,25 +365,42 @@ def update(
     config: Config,
     kl_coef: float | None = None,
 ) -> dict[str, float]:
-    """Stages 3 and 4 in one call, on episodes from anywhere: token ids as lists or tensors, and a score each."""
+    """Stages 3 and 4 of `main` in one call, on episodes from anywhere: token ids, and a score for each response."""
     batch = common.collate(scoring.as_episodes(queries, responses, learner.policy, learner.workers))
-    kl_coef = config.kl_coef if kl_coef is None else kl_coef
     scores = scoring.as_scores(scores, len(responses))
-    experience, metrics = estimate_advantages(learner, batch, scores, kl_coef, config)
+    rows = scores.isfinite().nonzero()[:, 0].tolist()  # without those whose score is scoring.FAILED
+    if not rows:
+        raise ValueError("some episode must have a score")
+    kl_coef = config.kl_coef if kl_coef is None else kl_coef
+    start_new_critic(learner, scores[rows])
+    experience, metrics = estimate_advantages(learner, batch[rows], scores[rows], kl_coef, config)
     return optimize(learner, experience, config) | metrics
 
 
 def evaluate(
     learner: Learner, rewards: scoring.Rewards, prompts: list[Prompt], config: Config, run: runtime.TrainingRun
 ) -> None:
-    episodes = sample(learner, prompts, config)
+    policy = learner.policy
+    workers = learner.workers
+    queries = [prompt.ids for prompt in prompts]
+    episodes = models.sample_episodes(
+        policy,
+        workers,
+        queries,
+        config.max_new_tokens,
+        config.temperature,
+        reshape=config.reshape,
+        server=learner.server,
+    )
     responses = [episode.answer for episode in episodes]
     scores, metrics = score(rewards, prompts, responses, config, run.progress)
     run.log(metrics)
-    batch = common.collate(episodes)
-    reference = models.read_reference(learner.reference, learner.policy, learner.workers, batch, config)
-    run.log({"kl": reference.log_ratios(measure(learner, batch, config).logprobs).sum(1)})
     run.log_samples(rewards.samples(prompts, responses, scores))
+
+    batch = common.collate(episodes)
+    logprobs = models.read_logprobs(policy, workers, batch, config.temperature)
+    reference = models.read_reference(learner.reference, policy, workers, batch, config.temperature, config.reshape)
+    run.log({"kl": reference.log_ratios(logprobs).sum(1)})
 
 
 def main(config: Config) -> None:
@@ -371,15 +408,35 @@ def main(config: Config) -> None:
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)
-    functions = scoring.load_functions(config, train, evals, workers)
-    run = runtime.begin("ppo", config, train, evals, workers, always_full=True, has_copy=True)  # exits after --dry-run
+    datasets = [train, *evals.values()]
+    functions = scoring.load_functions(config.rewards, datasets, workers, config.run.dry_run, config.run.try_answer)
+    plan = models.Plan(
+        has_copy=True,
+        critic=config.value_model,
+        rewards=config.rewards,
+        passes=config.ppo_epochs,
+        balances_routers=True,
+    )
+    run = runtime.begin(  # exits after --dry-run
+        "ppo",
+        config,
+        train,
+        evals,
+        workers,
+        plan,
+        always_full=True,
+        samples_per_prompt=1,
+        server=config.server,
+        user_code=functions.fingerprints,
+    )
+    if config.critic_warmup_steps >= run.total_steps:
+        raise console.UserError(f"--critic-warmup-steps must be below the run's {run.total_steps} steps.")
 
     rewards = scoring.Rewards(config.rewards, config.weights, tokenizer, workers, functions, common.collate)
-    learner = build(config, tokenizer, workers)
+    learner = build(config, tokenizer, workers, run.workload, run.server)
     optimizer = learner.optimizer
-    run.start(
-        optimizer, learner.policy, common.save_model, critic=learner.critic
-    )  # on --resume, loads the last checkpoint
+    run.start(optimizer, learner.policy, common.save_model, critic=learner.critic)  # on --resume, loads a checkpoint
+    learner.score_level = run.state.get("score_level", 0.0)
     for held_out in run.evaluations():
         evaluate(learner, rewards, list(held_out), config, run)
 
@@ -387,28 +444,41 @@ def main(config: Config) -> None:
         for step, prompts in run.batches():
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, step - 1, run.total_steps, group["initial_lr"])
+            if step <= config.critic_warmup_steps:
+                optimizer.param_groups[0]["lr"] = 0.0  # the first group is the policy's
 
             # 1. Sample.
-            episodes = sample(learner, prompts, config)
+            queries = [prompt.ids for prompt in prompts]
+            episodes = models.sample_episodes(
+                learner.policy,
+                workers,
+                queries,
+                config.max_new_tokens,
+                config.temperature,
+                reshape=config.reshape,
+                server=learner.server,
+            )
             responses = [episode.answer for episode in episodes]
 
             # 2. Score.
-            scores, of_scores = score(rewards, prompts, responses, config, run.progress)
-            run.log(of_scores)
+            scores, score_metrics = score(rewards, prompts, responses, config, run.progress)
+            run.log(score_metrics)
             run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
             if scores.isnan().all():
                 run.skip_update("no reward applies to any response")
             else:
-                # 3. Advantages. An episode that no reward applies to teaches nothing.
+                # 3. Advantages. An episode that no reward applies to is left out.
                 rows = scores.isfinite().nonzero()[:, 0].tolist()
                 batch = common.collate([episodes[row] for row in rows])
+                start_new_critic(learner, scores[rows])
+                run.state["score_level"] = learner.score_level
                 kl_coef = run.state.get("kl_coef", config.kl_coef)
                 experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
 
                 # 4. Update.
                 metrics |= optimize(learner, experience, config)
-                optimizer.zero_grad()  # sampling can use the room
+                optimizer.zero_grad()  # frees the gradients' memory for sampling
                 if config.kl_target:
                     run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
                 run.log(metrics)

@@ -11,6 +11,7 @@ Shapes: B pairs.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,7 +22,7 @@ from torch import Tensor
 import common
 from common import Pair
 from plainrlhf import console, data, models, parallel, runtime
-from plainrlhf.console import AUTO, Count, NonNegative, Whole
+from plainrlhf.console import AUTO, Automatic, Count, NonNegative, Seed, Whole
 
 
 @dataclass
@@ -30,11 +31,11 @@ class Config:
 
     # The loss
     center_rewards_coefficient: NonNegative = 0.0
-    """Adds this weight times (r_chosen + r_rejected)². The loss alone leaves the scores' offset free."""
+    """Add this times (r_chosen + r_rejected)² to the loss, which pulls the scores towards a mean of 0."""
 
     # The optimizer
     batch_size: Count = 8
-    """Pairs a step, over all processes."""
+    """Pairs in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -49,11 +50,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data and the new head."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -61,7 +61,7 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 2e-4 if self.weights.uses_lora else 2e-5
+            self.learning_rate = Automatic(2e-4 if self.weights.uses_lora else 2e-5)
         console.check_ranges(self)
 
 
@@ -74,8 +74,29 @@ def reward_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | None, center_
 
 
 def win_rate(difference: Tensor) -> Tensor:
-    """The share of pairs in which chosen less rejected is above 0. A tie counts half."""
+    """The share of these differences that are above 0. A tie counts half."""
     return ((difference.sign() + 1) / 2).mean()
+
+
+def best_ranked_first(pairs: list[Pair], chosen: Tensor, rejected: Tensor) -> float | None:
+    """Of the prompts with several pairs, the share whose best answer beats all the others (RewardBench 2's measure).
+
+    A prompt's best answers are those that no pair rejects. None if no prompt has several pairs and such an answer.
+    """
+    scores: dict[tuple[int, ...], dict[str, float]] = defaultdict(dict)  # by the prompt, and then by the answer
+    for pair, chosen_score, rejected_score in zip(pairs, chosen.tolist(), rejected.tolist(), strict=True):
+        of_prompt = scores[tuple(pair.chosen.prompt)]
+        of_prompt[pair.chosen.key] = chosen_score
+        of_prompt[pair.rejected.key] = rejected_score
+
+    ever_rejected = {pair.rejected.key for pair in pairs}
+    outcomes = []
+    for of_prompt in scores.values():
+        best = [score for answer, score in of_prompt.items() if answer not in ever_rejected]
+        others = [score for answer, score in of_prompt.items() if answer in ever_rejected]
+        if best and len(of_prompt) > 2:
+            outcomes.append(max(best) > max(others))
+    return sum(outcomes) / len(outcomes) if outcomes else None
 
 
 def learning_rate(config: Config, steps_done: int, total_steps: int, peak: float) -> float:
@@ -110,6 +131,8 @@ def evaluate(
 ) -> None:
     results = workers.map(lambda micro_batch: forward(model, micro_batch, config), pairs)
     run.log(summarize(**results))
+    if (share := best_ranked_first(pairs, results["chosen"], results["rejected"])) is not None:
+        run.log({"best_first": share})
 
     # A model that does no better than one of these rules may have learned nothing but length.
     scores = torch.stack([results["chosen"], results["rejected"]], dim=1)  # (B, 2)
@@ -120,12 +143,19 @@ def evaluate(
 
     # The worst-ranked pairs show what the model misses, and often a wrong label.
     decode = workers.unwrap(model).tokenizer.decode
-    for index in (scores[:, 0] - scores[:, 1]).argsort()[:10].tolist():
+    worst_first = (results["chosen"] - results["rejected"]).argsort().tolist()
+    for index in worst_first[:10]:
         pair = pairs[index]
         chosen, rejected = scores[index].tolist()
-        sample = {"row": pair.row, "prompt": decode(pair.chosen.prompt)}
-        sample |= {"chosen": decode(pair.chosen.answer), "rejected": decode(pair.rejected.answer)}
-        run.log_samples([sample | {"chosen_score": chosen, "rejected_score": rejected}], show=0)
+        sample = {
+            "row": pair.row,
+            "prompt": decode(pair.chosen.prompt),
+            "chosen": decode(pair.chosen.answer),
+            "rejected": decode(pair.rejected.answer),
+            "chosen_score": chosen,
+            "rejected_score": rejected,
+        }
+        run.log_samples([sample], show=0)
 
 
 def main(config: Config) -> None:
@@ -133,9 +163,10 @@ def main(config: Config) -> None:
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer, for_scorer=True)
-    run = runtime.begin("reward", config, train, evals, workers)  # exits after --dry-run
+    plan = models.Plan(balances_routers=True)
+    run = runtime.begin("reward", config, train, evals, workers, plan)  # exits after --dry-run
 
-    model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers))  # which may add a pad token
+    model = workers.prepare(models.load_scorer(config.weights, tokenizer, workers), run.workload)
     weights = model.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     run.start(optimizer, model, common.save_model)  # on --resume, loads the last checkpoint
@@ -157,6 +188,9 @@ def main(config: Config) -> None:
                     split.keep(**results)
 
             # 2. Update.
+            run.log(
+                models.balance_routers(model, workers, common.collate_pairs(pairs))
+            )  # only MoE models have this loss
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

@@ -20,7 +20,7 @@ from torch import Tensor
 import common
 from common import Tokens
 from plainrlhf import console, data, models, parallel, runtime
-from plainrlhf.console import AUTO, Count, NonNegative, Whole
+from plainrlhf.console import AUTO, Automatic, Count, NonNegative, Seed, Whole
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Config:
 
     # The optimizer
     batch_size: Count = 8
-    """Sequences a step, over all processes."""
+    """Sequences in each step, counted over all processes."""
     learning_rate: NonNegative = AUTO
     """AdamW's peak learning rate: 2e-5, or 2e-4 with LoRA."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -44,11 +44,10 @@ class Config:
     """Passes over the data."""
     max_steps: Count | None = None
     """Take this many steps instead, repeating the data if need be."""
-    seed: Whole = 0
+    seed: Seed = 0
     """Decides the order of the data and any new weights."""
 
     # The plumbing
-
     weights: models.Flags = field(default_factory=models.Flags)
     source: data.Flags = field(default_factory=data.Flags)
     compute: parallel.Flags = field(default_factory=parallel.Flags)
@@ -56,7 +55,7 @@ class Config:
 
     def __post_init__(self) -> None:
         if self.learning_rate is AUTO:
-            self.learning_rate = 2e-4 if self.weights.uses_lora else 2e-5
+            self.learning_rate = Automatic(2e-4 if self.weights.uses_lora else 2e-5)
         console.check_ranges(self)
 
 
@@ -91,9 +90,10 @@ def main(config: Config) -> None:
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_texts(config.source, tokenizer)
-    run = runtime.begin("sft", config, train, evals, workers)  # exits after --dry-run
+    plan = models.Plan(balances_routers=True)
+    run = runtime.begin("sft", config, train, evals, workers, plan)  # exits after --dry-run
 
-    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers))
+    policy = workers.prepare(models.load_policy(config.weights, tokenizer, workers), run.workload)
     weights = policy.parameters()
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     run.start(optimizer, policy, common.save_model)  # on --resume, loads the last checkpoint
@@ -117,6 +117,9 @@ def main(config: Config) -> None:
                     split.keep(loss=loss)
 
             # 2. Update.
+            run.log(
+                models.balance_routers(policy, workers, common.collate(sequences))
+            )  # only MoE models have this loss
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()

@@ -23,7 +23,7 @@ Chat = list[Message]
 
 
 def _key(*content: object) -> str:
-    """The same for the same content, in any process and any run."""
+    """A hash that is the same for the same content, in any process and any run."""
     return hashlib.blake2b(repr(content).encode(), digest_size=12).hexdigest()
 
 
@@ -33,8 +33,8 @@ class Tokens:
 
     ids: list[int]
     scored: list[bool]
-    columns: Columns = field(default_factory=dict, compare=False)  # the row's others, such as a weight
-    sampled: list[float] = field(default_factory=list, compare=False)  # the answer's log-probs, by the sampler
+    columns: Columns = field(default_factory=dict, compare=False)  # the row's other columns, such as a weight
+    sampled: list[float] = field(default_factory=list, compare=False)  # the sampler's log-prob of each answer token
 
     @classmethod
     def join(cls, prompt: list[int], answer: list[int]) -> Tokens:
@@ -72,7 +72,7 @@ class Pair:
     rejected: Tokens
     margin: float = 0.0
     row: int = 0  # where it stands in the user's file
-    columns: Columns = field(default_factory=dict, compare=False)  # the row's others, such as a weight
+    columns: Columns = field(default_factory=dict, compare=False)  # the row's other columns, such as a weight
 
     @property
     def size(self) -> int:
@@ -112,7 +112,7 @@ class Prompt:
     template_kwargs: Columns = field(default_factory=dict)
 
     def reply(self, text: str) -> str | Chat:
-        """An answer in this prompt's form."""
+        """An answer in this prompt's form: a string for a string, and a list of one message for a chat."""
         return text if isinstance(self.text, str) else [{"role": "assistant", "content": text}]
 
 
@@ -120,7 +120,7 @@ class Size(NamedTuple):
     """What a sequence costs in a forward pass."""
 
     tokens: int
-    shared: int = 0  # of those, its prompt, if the sequence before it has the same
+    shared: int = 0  # the length of its prompt, if the sequence before it has the same prompt
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Batch:
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens], pad_id: int = 0) -> Batch:
-        """For the package's own passes. A script's rows go through `common.collate`."""
+        """Pad sequences for the package's own checks, which cannot import `common.collate`."""
 
         def padded(rows: list[list[int]] | list[list[bool]], value: int = 0) -> Tensor:
             return pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=value)
@@ -150,27 +150,39 @@ class Batch:
 
     @property
     def sizes(self) -> list[Size]:
-        starts = self.scored.int().argmax(1)  # (N,) of the answers
+        """What each row costs in a forward pass, where a prompt is computed once for the rows that repeat it."""
+        starts = self.scored.int().argmax(1)  # (N,) where each answer starts
         is_answer = torch.arange(self.scored.shape[1]) >= starts[:, None]
-        is_as_before = (self.input_ids == self.input_ids.roll(1, 0)) | is_answer
-        shared = starts * (starts == starts.roll(1)) * is_as_before.all(1)
+        equals_row_before = self.input_ids == self.input_ids.roll(1, 0)
+        repeats_prompt = (starts == starts.roll(1)) & (equals_row_before | is_answer).all(1)
+        shared = starts.where(repeats_prompt, 0)
         shared[0] = 0
         return list(map(Size, self.attention_mask.sum(1).tolist(), shared.tolist()))
 
     def __getitem__(self, rows: list[int]) -> Batch:
         """Some rows at the same width, so that their outputs line up with the whole batch's.
 
-        Any field with an entry for each row comes along. One with an entry for each pair follows the chosen rows.
+        A script may add fields of its own. A list or a tensor with an entry for each row comes along. In a batch of
+        pairs, one with an entry for each pair follows the chosen rows, as `margin` does.
         """
-        count = len(self.input_ids)
-        places = {count: rows, count / 2: [row for row in rows if row < count / 2]}
+        row_count = len(self.input_ids)
+        pair_count = None if self.margin is None else len(self.margin)
         some = copy.copy(self)
         for name, value in vars(self).items():
-            if isinstance(value, list) and len(value) in places:
-                setattr(some, name, [value[place] for place in places[len(value)]])
-            elif getattr(value, "ndim", 0) and len(value) in places:
-                setattr(some, name, value[places[len(value)]])
+            has_entries = isinstance(value, list) or getattr(value, "ndim", 0) > 0
+            if name == "sampled" or not has_entries:
+                continue
+            if len(value) == row_count:
+                setattr(some, name, _picked(value, rows))
+            elif len(value) == pair_count:
+                setattr(some, name, _picked(value, [row for row in rows if row < len(value)]))
         if self.sampled is not None:
             by_row = self.sampled.split(self.answer_mask.sum(1).tolist())
             some.sampled = torch.cat([by_row[row] for row in rows])
         return some
+
+
+def _picked(entries: Any, indices: list[int]) -> Any:
+    if isinstance(entries, list):
+        return [entries[index] for index in indices]
+    return entries[indices]

@@ -243,7 +243,7 @@ def load_policy(folder, precision="fp32", **flags):
     flags = models.Flags(folder, **flags)
     workers = parallel.Workers(parallel.Flags(precision=precision))
     policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
-    policy.choose_paths(workers)
+    policy.choose_paths(workers, parallel.Workload())
     return policy
 
 

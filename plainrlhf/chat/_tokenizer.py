@@ -56,8 +56,7 @@ class Tokenizer:
         self._model_stops = [stop for stop in (hf.eos_token_id, *stops) if stop is not None and stop < len(hf)]
         self._generation_stops = stops  # people edit the tokenizer's EOS token, which so says nothing of the weights
         self._added_stops: list[int] = []
-        self.added_ids_in_data: set[int] = set()
-        self.resumed_rows: list[int] | None = None  # of the embeddings, which a resumed run's adapter trains
+        self._added_ids_in_data: set[int] | None = None  # None until `fit_to_data`
         self.reads_pairs = False  # a reward model that takes the prompt and the answer as two texts
         self.scores_after_eos: bool | None = None  # of another trainer's reward model, on plain text
         self._has_new_template = False
@@ -121,6 +120,10 @@ class Tokenizer:
             ids = [token for token in ids if token not in self._hidden_ids]
         return self.hf.decode(ids, clean_up_tokenization_spaces=False)
 
+    def own_tokens(self, answer: list[int]) -> list[int]:
+        """An answer without what its chat template puts into every answer, such as an empty think block."""
+        return answer
+
     # Changing it
 
     def use_template(self, source: str, donor: transformers.PreTrainedTokenizerBase | None = None) -> None:
@@ -141,8 +144,19 @@ class Tokenizer:
             self.hf.add_tokens([token for token in theirs if token.content.strip() and token.content in text])
         self._study_template()
 
-    def add_stops(self, stop_ids: list[int], flags: object = None) -> None:
-        """Let these end an answer too, in sampling and in the saved model. `flags` has no effect."""
+    def fit_to_data(self, is_chat: bool, added_ids: set[int]) -> None:
+        """Take on the format of a training set, and note the added tokens in it. Several training sets add up."""
+        has_seen_chats = self._added_ids_in_data is not None and self.format == "chat"
+        self.format = "chat" if is_chat or has_seen_chats else "plain"
+        self._added_ids_in_data = self.added_ids_in_data | added_ids
+
+    @property
+    def added_ids_in_data(self) -> set[int]:
+        """The added tokens that the training data uses. LoRA trains the embedding rows of those that are new."""
+        return self._added_ids_in_data or set()
+
+    def add_stops(self, stop_ids: list[int]) -> None:
+        """Let these end an answer too, in sampling and in the saved model."""
         self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
         self._study_template()
 

@@ -141,10 +141,9 @@ class Dataset:
         return {token for part in self.parts for report in part._reports for token in report.added_ids}
 
     @property
-    def has_dialogues(self) -> bool:
-        """Of pairs: are they chats, or chats that are written out as strings? Copies of dpo.py ask that."""
-        prompt = self.tokenizer.decode(next(self.sample(1)).chosen.prompt)
-        return self.is_chat or self.tokenizer.chats.is_templated(prompt) or "\n\nAssistant:" in prompt
+    def needs_sampling(self) -> bool:
+        """True if its rows are prompts or tasks, which have no answers to train on until some are sampled."""
+        return self.parts[0]._reader.kind == "prompts"
 
     @property
     def is_for_scorer(self) -> bool:

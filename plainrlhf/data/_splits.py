@@ -30,24 +30,24 @@ class Splits(NamedTuple):
 def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Splits:
     """As `Pair`s."""
     check_fields(flags)
-    return load(Reader(flags, tokenizer, "pairs", for_scorer), example="pairs")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "pairs", for_scorer), example="pairs")
 
 
 def load_texts(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Tokens`, for supervised training."""
     check_fields(flags)
-    return load(Reader(flags, tokenizer, "texts"), example="pairs")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "texts"), example="pairs")
 
 
 def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> Splits:
     """As `Prompt`s that leave room for the response."""
-    return load(Reader(flags, tokenizer, "prompts", reserve=max_new_tokens), example="prompts")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "prompts", reserve=max_new_tokens), example="prompts")
 
 
 def load_labelled(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Labelled` answers. A pair gives one that is liked and one that is not."""
     check_fields(flags)
-    return load(LabelledReader(flags, tokenizer, "texts"), example="pairs")
+    return _load_for_training(tokenizer, LabelledReader(flags, tokenizer, "texts"), example="pairs")
 
 
 def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], Prompt]) -> Splits:
@@ -55,8 +55,15 @@ def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], 
     for name in ("chat", "truncate", "winner_values", "answer_order"):
         if getattr(flags, name):
             raise UserError(f"{console.flag_name(name)} has no use here: the environment makes the messages.")
-    splits = load(TaskReader(flags, tokenizer, "prompts"), example="seeds")
+    splits = _load_for_training(tokenizer, TaskReader(flags, tokenizer, "prompts"), example="seeds")
     splits.train.opening = opening
+    return splits
+
+
+def _load_for_training(tokenizer: Tokenizer, reader: Reader, example: str) -> Splits:
+    """The tokenizer is saved with the model, so it has to know the format that the model is trained on."""
+    splits = load(reader, example)
+    tokenizer.fit_to_data(splits.train.is_chat, splits.train.added_ids)
     return splits
 
 

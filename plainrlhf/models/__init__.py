@@ -10,8 +10,7 @@ where the embeddings are padded. `.hf` is the transformers or peft model inside.
 they are a few numbers a token, and the scripts need no devices.
 """
 
-from plainrlhf.models._after_backward import balance_routers
-from plainrlhf.models._drawing import Sampling
+from plainrlhf.models._drawing import Reshape, Sampling, nucleus
 from plainrlhf.models._fast_sampler import KVCache
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._loading import BASE_FILE
@@ -32,8 +31,11 @@ from plainrlhf.models._roles import (
     load_tokenizer,
     reads_ids_of,
 )
+from plainrlhf.models._routers import balance_routers
 from plainrlhf.models._sampling import (
     Reference,
+    check_sampler,
+    read_logprobs,
     read_reference,
     sample,
     sample_answers,

@@ -22,26 +22,27 @@ from torch.utils.checkpoint import checkpoint
 from plainrlhf import console
 from plainrlhf.models import _attention, _head, _packing
 from plainrlhf.models._drawing import Sampling
-from plainrlhf.parallel import Workers
+from plainrlhf.parallel import Workers, Workload
 from plainrlhf.records import Batch, Tokens
 
-# Ordinary words. On control tokens, bf16 itself is far from fp32.
+# The checks use ordinary words, since on control tokens even a right bf16 kernel is far from fp32.
 _TEXT = (
     "When the rain had stopped, a child and her dad walked back down to the beach, and counted the boats in the bay. "
 )
 _ERROR_MULTIPLE = 3
-_ROUNDING = 1e-3  # allowed beside that, as a share
-# Either is some minutes on an H100, by an estimate, and so repays compiling.
+_ROUNDING = 1e-3  # a relative error that is always allowed
+# Either amount of work takes an H100 some minutes, by an estimate, which is enough to repay compiling.
 _MANY_OPERATIONS = 3e16
 _MANY_DECODE_STEPS = 40_000
 
 
 class Probe:
-    """For a policy or a scorer."""
+    """Tries the fast paths of a policy or a scorer on a few words of text."""
 
-    def __init__(self, model: Any, workers: Workers) -> None:
+    def __init__(self, model: Any, workers: Workers, workload: Workload) -> None:
         self._model = model
         self._workers = workers
+        self._workload = workload
         self._name = model.core.config.model_type
         self._device = model.core.device
         self._was_training = model.hf.training
@@ -50,7 +51,7 @@ class Probe:
         ids = list(itertools.islice(itertools.cycle(ids or [1]), 24))
         size = self._new_tokens = min(6, model.tokenizer.max_length // 2)
         first, second, third, fourth = (ids[start : start + size] for start in range(0, 24, 6))
-        # The last two share a prompt, which is short because a wrong position then shows most.
+        # The last two rows share a prompt. It is short, because a wrong position shows most after a short prompt.
         answers = [second, third[2:], third[2:] + fourth]
         self._batch = Batch.of(list(map(Tokens.join, [first, third[:2], third[:2]], answers)))
         self._prompts = [first, first, second[:2], third[:4]]
@@ -67,14 +68,14 @@ class Probe:
             raise console.UserError(f"{self._name}'s dropout cannot be turned off. Drop --gradient-checkpointing.")
 
     def head(self) -> bool:
-        """Does `logits` do what the model does?"""
+        """True if `Model.logits` gives the same logits as the model's own forward pass."""
         return self._passes(self._head_agrees, "has an unusual head: using plain padding")
 
     def _head_agrees(self) -> bool:
         model = self._model
         batch = self._batch
 
-        # The logits are blown up, since a cap spares small ones.
+        # The logits are multiplied by 100, since a soft cap would leave small ones almost as they are.
         with model.core.get_output_embeddings().register_forward_hook(lambda layer, inputs, logits: logits * 100):
             expected = model.core(**model.inputs(batch), use_cache=False).logits[batch.scored]
             ours = model.logits(model.hidden(batch, batch.scored))
@@ -101,7 +102,10 @@ class Probe:
 
     @torch.enable_grad()
     def _attention_agrees(self) -> bool:
-        """What a short batch cannot show: a window, and gradients. Five queries see three of nine keys each."""
+        """Check a sliding window and the gradients, which a short batch cannot show.
+
+        Five queries attend to nine keys, through a window of three.
+        """
         generator = torch.Generator().manual_seed(0)
         shapes = [(5, 4, 64), (9, 2, 64), (9, 2, 64)]
         inputs = [torch.randn(shape, generator=generator).to(self._device).requires_grad_() for shape in shapes]
@@ -120,7 +124,7 @@ class Probe:
         return self._standard(plain)(_with_gradients(ours, inputs))
 
     def sampler(self) -> str:
-        """The fastest whose log-probs are those of a forward pass: "graphs", "slots" or "plain"."""
+        """The fastest sampler whose log-probs are those of a forward pass: "graphs", "slots" or "plain"."""
         failures = {"slots": "does not fit our KV cache: using transformers'"}
         if self._device.type == "cuda" and not self._model.is_sharded:
             failures = {"graphs": "cannot be sampled with CUDA graphs: launching each kernel"} | failures
@@ -134,8 +138,8 @@ class Probe:
         model = self._model
         prompts = self._prompts
         draws = torch.linspace(0.1, 0.9, 4 * self._new_tokens).view(-1, 4).T
-        room = 3 * (len(prompts[0]) + self._new_tokens)  # so that the fourth has to wait for a slot
-        # Past FSDP's wrapper, since the weights are gathered already.
+        room = 3 * (len(prompts[0]) + self._new_tokens)  # three slots, so that the fourth prompt has to wait
+        # The call goes past FSDP's wrapper of this method, since the weights are gathered already.
         tokens, logprobs = type(model).generate(model, prompts, draws.contiguous(), Sampling(), cache_tokens=room)
         answers = [row[row >= 0].tolist() for row in tokens]
         batch = Batch.of(list(map(Tokens.join, prompts, answers)))
@@ -144,7 +148,7 @@ class Probe:
             logits = model.logits(model.hidden(batch, batch.scored.roll(-1, dims=1))).float().cpu()
             return [logits.log_softmax(-1).gather(1, batch.input_ids[batch.scored][:, None])[:, 0]]
 
-        with model.uncompiled():  # or it would compile what training may never use
+        with model.uncompiled():  # compiling this pass would be wasted, since training may never make its like
             return self._standard(of_a_pass)([logprobs[tokens >= 0]])
 
     def compiles(self, is_worth_it: bool) -> bool:
@@ -155,15 +159,15 @@ class Probe:
 
     def _is_long_run(self) -> bool:
         weights = sum(weight.numel() for weight in self._model.parameters())
-        operations = (6 if self._is_trained else 2) * weights * self._workers.planned_tokens / self._workers.count
-        return (
-            operations > _MANY_OPERATIONS or self._is_trained * self._workers.planned_decode_steps > _MANY_DECODE_STEPS
-        )
+        operations_per_token = 6 * weights if self._is_trained else 2 * weights  # a backward pass costs two forward
+        if operations_per_token * self._workload.tokens / self._workers.count > _MANY_OPERATIONS:
+            return True
+        return self._is_trained and self._workload.decode_steps > _MANY_DECODE_STEPS
 
     def compile_layers(self) -> bool:
-        """One compilation serves all layers and all lengths."""
+        """Compile the layers if that pays and they stay right. One compilation serves all layers and all lengths."""
         model = self._model
-        layers = [each for each in model.modules() if type(each).__name__ in (model.core._no_split_modules or ())]
+        layers = model.layers()
         if not layers or not self.compiles(is_worth_it=self._is_long_run()):
             return False
 
@@ -183,7 +187,7 @@ class Probe:
         return passes
 
     def _states_and_gradients(self, layers: list[torch.nn.Module]) -> list[Tensor]:
-        """In the modes of training, so that it can use the graphs that are compiled here."""
+        """A pass with autocast and gradients as training has them, so that training can reuse its compiled graphs."""
         trained = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
         with torch.set_grad_enabled(bool(trained) and not self._model.is_sharded), self._model.autocast():
             states = self._model.hidden(self._batch, self._batch.scored)
@@ -194,8 +198,8 @@ class Probe:
         return [states, torch.cat([grad.flatten() for grad in grads])]
 
     def compile_decoding(self) -> bool:
-        """The sampler's step then runs through the compiled layers, and a CUDA graph records their fused kernels."""
-        if not (self._is_trained and self._workers.planned_decode_steps):
+        """Let the sampler's step run through the compiled layers, so that a CUDA graph records their fused kernels."""
+        if not (self._is_trained and self._workload.decode_steps):
             return False
         self._model.compiles_decoding = True
         return self._passes(self._sampler_agrees, "cannot have its decoding compiled: running it as it is")
@@ -217,7 +221,7 @@ class Probe:
         return False
 
     def _standard(self, plain: Callable[[], list[Tensor]]) -> Callable[[list[Tensor]], bool]:
-        """A test of whether some results are about as near to the truth as those of `plain`."""
+        """Make a test that passes results which are about as near to fp32's as those of `plain` are."""
         model = self._model
         exact = expected = plain()
         if model.compute_dtype != torch.float32:
@@ -255,7 +259,7 @@ def _error(actual: Tensor, exact: Tensor) -> float:
 
 
 def _compiled_forward(layer: torch.nn.Module, *args: object, **options: object) -> object:
-    """transformers wraps a layer's `forward` in its checkpointing, and within that nothing would be compiled."""
+    """Run a layer's compiled `forward`, with checkpointing around it. Inside transformers' own, nothing is compiled."""
     forward = functools.partial(_head.compiled(inspect.unwrap(type(layer).forward)), layer, **options)
     if getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled():
         return checkpoint(forward, *args, use_reentrant=False)

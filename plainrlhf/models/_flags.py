@@ -2,17 +2,20 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from plainrlhf.console import Positive, Whole
+import tyro
+
+from plainrlhf.console import FREE_ON_RESUME, NO_FLAG, PATH, Positive, Whole
 
 
 @dataclass
 class Flags:
     """The model, and which of its weights are trained."""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: Annotated[str, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hub id or a folder: a full model, or a LoRA adapter to train further."""
-    chat_template: str | None = None
+    chat_template: Annotated[str | None, PATH] = None
     """A Jinja file, or another model whose template to use. Tokens that it needs are added."""
     lora_rank: Whole = 0
     """Train a LoRA adapter of this rank instead of all weights."""
@@ -20,16 +23,18 @@ class Flags:
     """The adapter's output is scaled by this over its rank. Twice the rank by default."""
     lora_targets: list[str] = field(default_factory=list)
     """The layers to adapt, as in: q_proj v_proj. All linear layers by default."""
-    merge_lora: bool = False
+    merge_lora: Annotated[bool, FREE_ON_RESUME] = False
     """Save the merged model, with the adapter in adapter/. That is the default if stock tools cannot use it alone."""
-    adapter_only: bool = False
+    adapter_only: Annotated[bool, FREE_ON_RESUME] = False
     """Save the adapter alone even then."""
     load_in_4bit: bool = False
     """QLoRA: keep the frozen weights in 4 bits. Needs bitsandbytes."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, FREE_ON_RESUME] = False
     """Recompute activations in the backward pass: less memory, about a third more time."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, FREE_ON_RESUME] = False
     """Run the Python code that comes with a model."""
+    lora_token_ids: tyro.conf.Suppress[Annotated[list[int] | None, NO_FLAG]] = None
+    """The tokens whose embedding rows an adapter trains. They are found anew, unless a resumed run has set them."""
 
     @property
     def uses_lora(self) -> bool:

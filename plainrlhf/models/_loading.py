@@ -31,10 +31,16 @@ BASE_FILE = "adapter_base.json"  # says how an adapter's base has to be loaded
 
 
 def load(
-    name: str, flag: str, task: Task, flags: Flags, tokenizer: data.Tokenizer, workers: Workers, frozen: bool = False
+    name: str,
+    flag: str,
+    task: Task,
+    flags: Flags,
+    tokenizer: data.Tokenizer,
+    workers: Workers,
+    frozen: bool = False,
+    on_meta: bool = False,
 ) -> PreTrainedModel:
     """Load `name` as a language model or as a classifier. `flag` is for messages."""
-    is_outline = not workers.loads_weights
     if Path(name).is_dir():
         name = str(Path(name).resolve())  # an adapter must find its base from anywhere
     label = f"{flag} {name}"
@@ -49,13 +55,13 @@ def load(
     _fit_config_to_task(config, label, task, frozen)
 
     options = _dtype_options(config, flags, workers, stays_frozen=frozen or uses_lora)
-    if is_outline:
+    if on_meta:
         model, missing = _outline(task, config, flags.trust_remote_code, options["dtype"])
     else:
         model, missing = from_pretrained(base or name, flag, task, config, flags.trust_remote_code, **options)
     _start_new_head(model, missing, label, workers)
     fit_to_tokenizer(model, tokenizer, task, knows_its_pad=frozen and not base and not tokenizer.format)
-    if not is_outline:
+    if not on_meta:
         _families.adapt(model, config, says_limits=flag == "--model", four_bits="quantization_config" in options)
     if base:
         model, loaded = _lora.saved_adapter(model, name, task, flags, tokenizer, frozen)
@@ -65,8 +71,6 @@ def load(
     if frozen and missing:
         raise UserError(f"{label} has an untrained head ({min(missing)} is missing). Train it with reward.py.")
 
-    if workers.is_main and not is_outline:
-        workers.inputs[flag] = str([_fingerprint(each) for each in (base, name) if each])
     if frozen:
         model.requires_grad_(False)
     model.has_rounded_base = "quantization_config" in options
@@ -80,7 +84,7 @@ def load(
         for weight in model.parameters():
             if weight.dtype == options["dtype"]:
                 weight.data = weight.data.float()
-    if is_outline:  # of the weights that would be quantized. bitsandbytes leaves stacked experts alone
+    if on_meta:  # of the weights that would be quantized. bitsandbytes leaves stacked experts alone
         model.quantized_ranks = [2] * ("quantization_config" in options)
         if getattr(config, "quantization_config", None):
             model.quantized_ranks = [2, 3]
@@ -221,7 +225,12 @@ def fit_to_tokenizer(model: PreTrainedModel, tokenizer: data.Tokenizer, task: Ta
         generation.do_sample = True
 
 
-def _fingerprint(name: str) -> list[int]:
+def fingerprint(name: str) -> str:
+    """Checksums of a model's weights, and for an adapter first those of its base."""
+    return str([_checksums(each) for each in (data.base_model(name), name) if each])
+
+
+def _checksums(name: str) -> list[int]:
     """Of the weights' files, which have just been read and so are at hand."""
     config = "adapter_config.json" if data.base_model(name) else "config.json"
     folder = Path(transformers.utils.cached_file(name, config)).parent

@@ -46,7 +46,7 @@ def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data
         target_parameters=sorted(experts) or None,
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2's
     )
-    return _wrapped(model, config, _unseen_ids(model, tokenizer))
+    return _wrapped(model, config, _unseen_ids(model, flags, tokenizer))
 
 
 def saved_adapter(
@@ -69,7 +69,7 @@ def saved_adapter(
 
     saved = _renamed(peft.load_peft_weights(adapter, device="cpu"), model)
     has_own_embeddings = _load_embeddings(model, saved, config)
-    model = _wrapped(model, config, [] if frozen else _unseen_ids(model, tokenizer))
+    model = _wrapped(model, config, [] if frozen else _unseen_ids(model, flags, tokenizer))
     model.has_own_embeddings = has_own_embeddings  # which then have to be saved with it
     fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
@@ -156,10 +156,10 @@ def _named_by(model: PreTrainedModel, targets: Iterable[str] | None) -> set[str]
     return {name for target in targets or [] for name in _matches(model, target)}
 
 
-def _unseen_ids(model: PreTrainedModel, tokenizer: data.Tokenizer) -> list[int]:
+def _unseen_ids(model: PreTrainedModel, flags: Flags, tokenizer: data.Tokenizer) -> list[int]:
     """LoRA alone cannot teach tokens that the model never saw. Their rows are all but equal, or at the mean."""
-    if tokenizer.resumed_rows is not None:
-        return tokenizer.resumed_rows
+    if flags.lora_token_ids is not None:
+        return flags.lora_token_ids
     in_chats = tokenizer.added_ids_in(tokenizer.template.sample) if tokenizer.format == "chat" else []
     used = torch.tensor(sorted({*tokenizer.added_ids_in_data, *in_chats}), dtype=torch.long)
     if model.device.type == "meta" or not len(used):

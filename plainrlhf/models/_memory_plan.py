@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any, Protocol
 
@@ -26,19 +25,28 @@ class _RewardFlags(Protocol):
     reward_label: str | None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Plan:
-    """What a script will load and do. --model is trained, as a policy unless it `is_scorer`."""
+    """The models that a run will hold beside --model, which it trains, and what it does with them."""
 
-    is_scorer: bool = False
-    has_copy: bool = False  # a frozen one, as the reference
-    reference: str | None = None  # read once, ahead of training
+    has_copy: bool = False  # a frozen copy of --model serves as the reference
+    reference: str | None = None  # a model that is read once, ahead of training
     teacher: str | None = None
     critic: str | None = None
     rewards: _RewardFlags | None = None
-    samples: int = 0  # responses to each row
     passes: int = 1  # over each batch
-    minibatches: int = 1  # which changes no estimate
+    balances_routers: bool = False  # the script calls `balance_routers`, which some MoE models' configs ask for
+
+    def fingerprints(self, flags: Flags) -> dict[str, str]:
+        """A fingerprint of each model's weights, by the flag that names the model."""
+        names = {
+            "--model": flags.model,
+            "--ref-model": self.reference,
+            "--teacher": self.teacher,
+            "--value-model": self.critic,
+            "--reward-model": self.rewards.reward_model if self.rewards else None,
+        }
+        return {flag: _loading.fingerprint(name) for flag, name in names.items() if name}
 
     def check(self, flags: Flags, train: data.Dataset, workers: Workers) -> None:
         """Refuse what loading would refuse, say what memory the run needs, and refuse a run that cannot fit."""
@@ -60,23 +68,21 @@ class Plan:
     def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers) -> float:
         """With a row at a time."""
         tokenizer = train.tokenizer
-        workers = copy.copy(workers)
-        workers.loads_weights = False
-        task: _loading.Task = "SEQ_CLS" if self.is_scorer else "CAUSAL_LM"
-        hf = _loading.load(flags.model, "--model", task, flags, tokenizer, workers)
+        task: _loading.Task = "SEQ_CLS" if train.is_for_scorer else "CAUSAL_LM"
+        hf = _loading.load(flags.model, "--model", task, flags, tokenizer, workers, on_meta=True)
         trained = [Model(hf, tokenizer, workers.compute_dtype)]
         frozen: list[Model] = []
         passing: list[Model] = []  # gone before the first step
         if self.has_copy:
             frozen.append(_roles.frozen_copy(trained[0]))
         if self.reference:
-            passing.append(_roles.load_reference(self.reference, flags, tokenizer, workers))
+            passing.append(_roles.load_reference(self.reference, flags, tokenizer, workers, on_meta=True))
         if self.teacher:
-            frozen.append(_roles.load_reference(self.teacher, flags, tokenizer, workers, "--teacher"))
+            frozen.append(_roles.load_reference(self.teacher, flags, tokenizer, workers, "--teacher", on_meta=True))
         if self.critic:
-            trained.append(_roles.load_critic(self.critic, flags, tokenizer, workers))
+            trained.append(_roles.load_critic(self.critic, flags, tokenizer, workers, on_meta=True))
         if self.rewards and (name := self.rewards.reward_model):
-            frozen.append(_roles.load_reward_model(name, self.rewards.reward_label, flags, workers))
+            frozen.append(_roles.load_reward_model(name, self.rewards.reward_label, flags, workers, on_meta=True))
             prompt = next(train.sample(1))  # its chat template may refuse the rows
             frozen[-1].tokenizer.encode_for_reward(prompt.text, "Yes.", prompt.template_kwargs)
         for model in (*trained, *frozen, *passing):

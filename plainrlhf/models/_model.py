@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from plainrlhf import parallel
 from plainrlhf.data import Tokenizer
-from plainrlhf.models import _after_backward, _head, _packing
+from plainrlhf.models import _head, _packing
 from plainrlhf.models._fast_path_checks import Probe
 from plainrlhf.models._packing import send
 from plainrlhf.records import Batch
@@ -26,20 +25,20 @@ _BYTES_PER_LOGIT = 8  # with its copy in fp32 and its gradient
 _BYTES_PER_CHUNK = 2**30
 
 
-class Model(nn.Module):
+class Model(parallel.TunableModel):
     """`.hf` is the transformers or peft model. It takes the plain paths until `workers.prepare` tries the fast ones."""
-
-    entry_points: tuple[str, ...] = ("choose_paths",)  # beside `forward`: FSDP gathers the weights for these
 
     def __init__(self, hf: transformers.PreTrainedModel, tokenizer: Tokenizer, compute_dtype: torch.dtype) -> None:
         super().__init__()
         self.hf = hf
         self.tokenizer = tokenizer
         self.compute_dtype = compute_dtype
-        self.packed = self.is_compiled = self.compiles_decoding = self.is_sharded = False
+        self.packed = False  # True once packing has passed its check
+        self.is_compiled = False
+        self.compiles_decoding = False
         self._long_ropes = [layer for layer in hf.modules() if hasattr(layer, "long_rows")]
         self.options: dict[str, bool] = {}  # for every call of the model
-        if getattr(self.config, "output_router_logits", False):
+        if self.has_router_loss:
             self.options["output_router_logits"] = False  # `balance_routers` asks for them in passes of its own
 
     @property
@@ -51,26 +50,36 @@ class Model(nn.Module):
 
     @property
     def config(self) -> transformers.PretrainedConfig:
-        """Of the language model, if there are other parts."""
+        """The language model's config. A multimodal model has that inside its own."""
         return self.core.config.get_text_config()
 
     @property
     def vocabulary_size(self) -> int:
-        """Without the rows that only pad the embeddings: they are no tokens, and never get any probability."""
+        """The number of tokens. Embeddings may be padded with more rows, which never get any probability here."""
         return self.tokenizer.size
 
-    def choose_paths(self, workers: parallel.Workers) -> None:
-        """Try the fast paths where the model is now."""
+    @property
+    def has_router_loss(self) -> bool:
+        """True for an MoE model whose config asks for the loss that balances its experts."""
+        return getattr(self.config, "output_router_logits", False)
+
+    @property
+    def is_packing(self) -> bool:
+        """Only our attention keeps packed rows apart, so a model that has been given another one is padded."""
+        return self.packed and _packing.is_enabled(self.core)
+
+    def layers(self) -> list[nn.Module]:
+        kinds = self.core._no_split_modules or ()
+        return [layer for layer in self.modules() if type(layer).__name__ in kinds]
+
+    def choose_paths(self, workers: parallel.Workers, workload: parallel.Workload) -> None:
         was_training = self.hf.training
-        probe = Probe(self, workers)
+        probe = Probe(self, workers, workload)
         self.hf.eval()
         self.packed = False
         probe.check_no_dropout()
         self._choose(probe)
         self.hf.train(was_training)
-
-    def follow_passes(self, prepared: nn.Module, workers: parallel.Workers) -> Callable[[], dict[str, float]]:
-        return _after_backward.Passes(prepared, workers).conclude
 
     def _choose(self, probe: Probe) -> None:
         self.packed = probe.packing()
@@ -82,7 +91,7 @@ class Model(nn.Module):
         return torch.autocast(self.core.device.type, self.compute_dtype, cache_enabled=cache_enabled)
 
     def inputs(self, batch: Batch) -> dict[str, Tensor | bool]:
-        """For the next plain, padded call."""
+        """The keyword arguments for calling the transformers model on a padded batch, on its device."""
         device = self.core.device
         lengths = batch.attention_mask.sum(1)
         for layer in self._long_ropes:
@@ -95,8 +104,8 @@ class Model(nn.Module):
         }
 
     def can_pack(self, length: int) -> bool:
-        """LongRoPE's frequencies depend on a row's length, which a packed row hides."""
-        return self.packed and all(length <= layer.limit for layer in self._long_ropes)
+        """True if rows of this length can be packed. LongRoPE needs the length of a long row, which packing hides."""
+        return self.is_packing and all(length <= layer.limit for layer in self._long_ropes)
 
     def hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
         """The last hidden states at the positions marked in `wanted` (N, L): (M, H)."""
@@ -108,7 +117,7 @@ class Model(nn.Module):
         return at_positions(trunk(**self.inputs(batch), use_cache=False).last_hidden_state, wanted)
 
     def logits(self, states: Tensor, layer: _head.Head | None = None) -> Tensor:
-        """(M, H) to (M, V). Cohere multiplies its logits, Granite divides them, and Gemma 2 caps them."""
+        """Logits (M, V) from states (M, H). Cohere multiplies them, Granite divides them, and Gemma 2 caps them."""
         config = self.config
         logits = (layer or self.core.get_output_embeddings())(states)
         if logits.shape[1] > self.vocabulary_size:
@@ -121,6 +130,7 @@ class Model(nn.Module):
         return logits
 
     def uncompiled(self) -> contextlib.AbstractContextManager[object]:
+        """In this block the layers run eagerly, so that a rare shape does not cost a compilation."""
         return torch.compiler.set_stance("force_eager") if self.is_compiled else contextlib.nullcontext()
 
     def _routing(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -143,8 +153,9 @@ class Model(nn.Module):
         """An estimate of what a forward and backward pass holds. Under autocast it `has_copies` of trained weights."""
         size = self.compute_dtype.itemsize
         copies = size * self._trained_count if has_copies and size < 4 else 0
-        has_logits = self.core.get_output_embeddings() is not None
-        logits = min(_BYTES_PER_LOGIT * tokens * self.vocabulary_size, _BYTES_PER_CHUNK) * has_logits
+        logits = 0
+        if self.core.get_output_embeddings() is not None:
+            logits = min(_BYTES_PER_LOGIT * tokens * self.vocabulary_size, _BYTES_PER_CHUNK)
         of_a_layer = tokens * self.layer_bytes_per_token()
         layers = self._size("num_hidden_layers")
         kept = layers * of_a_layer
@@ -159,22 +170,22 @@ class Model(nn.Module):
         return parallel.count_trained([self])
 
     def largest_gradient_bytes(self) -> int:
-        """The embeddings' is made whole, before it is added to the one that is kept."""
+        """A backward pass holds a second whole gradient of the embeddings, before it adds that to the first."""
         weight = self.core.get_input_embeddings().weight
-        return 4 * weight.numel() * weight.requires_grad
+        return 4 * weight.numel() if weight.requires_grad else 0
 
     def layer_bytes_per_token(self) -> int:
-        """What a backward pass needs of the forward one."""
+        """The activations that one layer keeps for the backward pass, in bytes a token."""
         hidden = self._size("hidden_size")
         queries = self._size("num_attention_heads") * self._head_size()
         keys = self._size("num_key_value_heads") * self._head_size() or queries
-        if not self.packed:  # each head gets its copy
+        if not self.packed:  # transformers copies the keys for each head that shares them
             keys = queries
         mlp = self._size("intermediate_size") or 4 * hidden
         expert = self._size("moe_intermediate_size") or self._size("intermediate_size")
         mlp = max(mlp, self._size("num_experts_per_tok") * expert)
         in_norms = 2 * 4 * hidden  # in fp32
-        if not hasattr(self.hf, "peft_config"):  # their own weights need a gradient too
+        if not hasattr(self.hf, "peft_config"):  # the norms' own weights are trained, which doubles what they keep
             in_norms *= 2
         inputs = (5 if self.compute_dtype.itemsize < 4 else 2) * hidden  # autocast copies one for each projection
         return in_norms + self.compute_dtype.itemsize * (inputs + 2 * queries + 2 * keys + 4 * mlp)
@@ -188,7 +199,7 @@ class Model(nn.Module):
         return self._size("qk_head_dim") or self._size("head_dim") or even_share
 
     def _size(self, name: str) -> int:
-        """From the config: the largest if the layers differ, and 0 if the model has no such thing."""
+        """A size from the config. It is the largest if the layers differ, and 0 if the model has no such size."""
         configs = [self.config]
         if getattr(self.config, "is_heterogeneous", False):  # as Gemma 4's
             configs = list(self.config.per_layer_config)
@@ -201,17 +212,17 @@ def before_answer(batch: Batch) -> Tensor:
 
 
 def _places(mask: Tensor, device: torch.device) -> Tensor:
-    """Found on the host: indexing with the mask itself would be a host sync."""
+    """The flat indices where the mask is true. Indexing with the mask itself would make the host wait for a GPU."""
     return send(np.flatnonzero(mask.numpy()), device)
 
 
 def at_positions(values: Tensor, wanted: Tensor) -> Tensor:
-    """(N, L, ...) to (M, ...)."""
+    """Pick the positions that `wanted` marks: (N, L, ...) to (M, ...)."""
     return values.flatten(0, 1).index_select(0, _places(wanted[:, : values.shape[1]], values.device))
 
 
 def by_answer(values: Tensor, batch: Batch) -> Tensor:
-    """(M, ...) to (N, T, ...), with zeros as padding."""
+    """Give each answer a row, with zeros as padding: (M, ...) to (N, T, ...)."""
     mask = batch.answer_mask
     padded = values.new_zeros(mask.numel(), *values.shape[1:])
     return padded.index_copy(0, _places(mask, values.device), values).unflatten(0, mask.shape)

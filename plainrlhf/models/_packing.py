@@ -24,16 +24,21 @@ from plainrlhf.models import _attention
 from plainrlhf.records import Batch
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float], Tensor]  # a layer, query, key, value and scale
+_PACKED = "packed_sdpa"  # the name under which transformers knows our attention
 _LENGTH_STEP = 128  # a compiled layer is given the longest segment in these steps, so that it seldom changes
 
 
 def send(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """To the device. CUDA needs no host sync for that, but MPS might read the source after it has been freed."""
+    """Copy values to the device. Only CUDA may do so without waiting: MPS might read a source that has been freed."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 class Segments:
-    """`lengths` are the segments' own tokens. `prompts` says where in the row the others that each one sees stand."""
+    """The layout of a packed row, for attention.
+
+    `lengths` counts each segment's own tokens. `prompts` gives, for each segment, the places in the row of a shared
+    prompt that it also attends to.
+    """
 
     def __init__(
         self, lengths: list[int], prompts: list[range], device: torch.device, is_compiled: bool = False
@@ -45,7 +50,7 @@ class Segments:
         ]
         self._edges = send(edges, device, torch.int32)
         self._key_edges = send(np.cumsum([0, *map(len, seen)]), device, torch.int32)
-        gathers = any(prompts) or is_compiled  # one graph then serves batches with shared prompts and without
+        gathers = any(prompts) or is_compiled  # always gathering lets one compiled graph serve every batch
         self._seen = send(np.concatenate(seen), device) if gathers else None
         self._longest = math.ceil(max(map(len, seen)) / _LENGTH_STEP) * _LENGTH_STEP
 
@@ -66,7 +71,7 @@ def run(trunk: transformers.PreTrainedModel, ids: Tensor, positions: Tensor, att
 class _Segment(NamedTuple):
     ids: np.ndarray
     positions: np.ndarray
-    prompt: range  # where in the packed row it sees a prompt that is not its own
+    prompt: range  # the places of the shared prompt, if an earlier segment holds that
 
 
 def _pack(batch: Batch, is_read: np.ndarray) -> tuple[list[_Segment], np.ndarray]:
@@ -85,7 +90,7 @@ def _pack(batch: Batch, is_read: np.ndarray) -> tuple[list[_Segment], np.ndarray
     for rows in rows_by_prompt.values():
         prompt_place = length
         for row in rows:
-            start = 0 if row == rows[0] else answer_starts[row]  # the first holds the prompt for all
+            start = 0 if row == rows[0] else answer_starts[row]  # the first row's segment holds the shared prompt
             end = max(ends[row], answer_starts[row])
             places[row, :start] = prompt_place + columns[:start]
             places[row, start:end] = length + columns[: end - start]
@@ -114,14 +119,22 @@ def enable(model: transformers.PreTrainedModel) -> bool:
     only_attention = set(getattr(config, "layer_types", None) or []) <= {"full_attention", "sliding_attention"}
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
     is_plain = only_attention and not convolves and not getattr(config, "attention_chunk_size", None)
-    if not is_plain or model.config._attn_implementation not in ("sdpa", "packed_sdpa"):
+    if not is_plain or model.config._attn_implementation not in ("sdpa", _PACKED):
         return False
-    _switch(model, "packed_sdpa", _dispatch)
-    return model.config._attn_implementation == "packed_sdpa"
+    _switch(model, _PACKED, _dispatch)
+    return is_enabled(model)
+
+
+def is_enabled(model: transformers.PreTrainedModel) -> bool:
+    """False once anyone has given the model another attention, as `set_attn_implementation("eager")` does."""
+    return model.config.get_text_config()._attn_implementation == _PACKED
 
 
 def repeat_keys(model: transformers.PreTrainedModel) -> None:
-    """Without FlashAttention, CUDA has only a kernel with quadratic memory for heads that share their keys."""
+    """Give each head its own copy of the keys and values.
+
+    Without FlashAttention, CUDA's only kernel for heads that share their keys takes memory quadratic in the length.
+    """
     from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
 
     def attend(
@@ -143,7 +156,7 @@ def _switch(model: transformers.PreTrainedModel, name: str, attention: Callable[
 
 def window(layer: Any) -> int:
     """An attention layer's sliding window, or 0. It is read from the config, as transformers' own masks are."""
-    if not hasattr(layer, "packed_window"):  # kept, or a compiled layer would depend on its own number
+    if not hasattr(layer, "packed_window"):  # cached, or each layer would be compiled anew for its `layer_idx`
         layer.packed_window = getattr(layer.config, "sliding_window", None) or 0
         layer_types = getattr(layer.config, "layer_types", None)
         if layer_types and layer_types[layer.layer_idx] != "sliding_attention":

@@ -29,7 +29,7 @@ _TOKENS_BETWEEN_SYNCS = 16
 class Policy(Model):
     entry_points = ("choose_paths", "generate", "_features")
     sampler = "plain"  # or "slots", or "graphs"
-    _knows_head = False  # does `logits` do what the model's own head does?
+    _knows_head = False  # True if `logits` gives what the model's own head gives
     _readers: _head.CompiledReaders | None = None
     _most_cache_tokens = 2**62
 
@@ -50,26 +50,23 @@ class Policy(Model):
         of_logits: Callable[..., Tensor] | None = None,
         beside: Policy | None = None,
         routing: bool = False,
-        only_states: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
         """The log-prob of each answer token, 0 on padding: (N, T). Then, in a tuple, whichever of these are asked for:
 
-        - with `return_states`, the states that predict the tokens: (N, T, H). `only_states` gives nothing else;
+        - with `return_states`, the states that predict the tokens: (N, T, H).
         - `of_logits(logits)`, which turns (M, V) into (M, ...) and has gradients: (N, T, ...). It gets fp32 logits over
           the temperature, a chunk at a time. With `beside`, a second policy, it also gets that one's, as constants.
         """
         if routing:
             return self._routing(batch)
-        if only_states:
-            with self.autocast():
-                return by_answer(self._predict(batch)[0].float(), batch)
         if beside is not None and not of_logits:
             raise ValueError("`beside` names a second model for `of_logits`, which is missing")
         targets = send(batch.input_ids.numpy()[batch.scored.numpy()], self.core.device)
         with self.autocast():
             others = [] if beside is None else [parallel.Workers.unwrap(beside)._as_constant(batch)]
             states, features = self._predict(batch)
-            own = _head.Source(features, self.logits if self._knows_head else torch.clone)  # they get overwritten
+            # Reading logits overwrites them, so those that the model has already computed are copied first.
+            own = _head.Source(features, self.logits if self._knows_head else torch.clone)
             size = self._chunk_size(bool(of_logits), bool(others))
             sources = [own, *others]
             read: _head.Read = _head.read_in_place
@@ -82,7 +79,7 @@ class Policy(Model):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _chunk_size(self, has_function: bool, has_second_model: bool) -> int:
-        """In tokens. A function of the logits makes copies of them, and one of two models' logits makes many."""
+        """How many tokens' logits are computed at a time: fewer with `of_logits`, which makes copies of them."""
         device = self.core.device
         is_large_card = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 2**35
         logits = _LOGITS_PER_CHUNK
@@ -93,22 +90,29 @@ class Policy(Model):
         return max(1, logits // self.vocabulary_size)
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The states before the answer tokens, (M, H), and what the head takes: the same, or the finished logits."""
+        """The states before the answer tokens, (M, H), and the input of the chunked head.
+
+        That input is the states again or, for a model with an unusual head, the logits that it has computed itself.
+        """
         wanted = before_answer(batch)
         if self._knows_head:
             states = self.hidden(batch, wanted)
             return states, states
         output = self.core(**self.inputs(batch), use_cache=False, output_hidden_states=True)
-        return at_positions(output.hidden_states[-1], wanted), at_positions(output.logits, wanted)[
-            :, : self.vocabulary_size
-        ]
+        states = at_positions(output.hidden_states[-1], wanted)
+        logits = at_positions(output.logits, wanted)
+        return states, logits[:, : self.vocabulary_size]
 
     def _features(self, batch: Batch) -> Tensor:
         return self._predict(batch)[1]
 
     @torch.no_grad()
     def _as_constant(self, batch: Batch) -> _head.Source:
-        """For another model's chunks. They are read outside our own forward pass, where FSDP has sharded the head."""
+        """This model's logits for another model's `of_logits`, without gradients.
+
+        They are computed after this model's forward pass has ended, when FSDP has sharded its head again. So the head
+        gets a whole copy of its weights.
+        """
         features = self._features(batch)
         if not self._knows_head:
             return _head.Source(features, torch.detach)
@@ -141,9 +145,8 @@ class Policy(Model):
                     with self.uncompiled():
                         return _plain_sampler.generate(self, prompts, draws, sampling, at_once)
                 check_every = 1 if self.core.device.type == "cpu" else min(_TOKENS_BETWEEN_SYNCS, draws.shape[1])
-                return Slots(self, prompts, draws, sampling, at_once, earlier).run(
-                    check_every, self.sampler == "graphs"
-                )
+                uses_graphs = self.sampler == "graphs" and not sampling.runs_users_code
+                return Slots(self, prompts, draws, sampling, at_once, earlier).run(check_every, uses_graphs)
             except (RuntimeError, MemoryError) as error:
                 if not console.is_out_of_memory(error) or at_once == 1 or self.is_sharded:
                     raise
@@ -152,10 +155,10 @@ class Policy(Model):
                 console.warn(f"out of memory: going on with {at_once // 2:,} samples at a time.")
 
     def _cache_tokens(self, is_plain: bool) -> int:
-        """Half of a GPU's free memory. The plain sampler also reads that many in one pass, and copies its cache."""
+        """The tokens that the KV cache may hold: on a GPU, what fits in half of the free memory."""
         if self.core.device.type == "cpu":
             return 2**14
         size = self.cache_bytes_per_token()
-        if is_plain:
+        if is_plain:  # the plain sampler copies its cache as it grows, and reads all prompts in one pass
             size = 2 * size + self.layer_bytes_per_token()
         return max(1, int(self.free_memory() / 2 / size))

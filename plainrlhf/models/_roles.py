@@ -41,12 +41,12 @@ def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
 
 
 def load_reference(
-    name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model"
+    name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model", on_meta: bool = False
 ) -> Policy:
     """A frozen policy that reads another's ids. `flag` is for messages."""
     if name != flags.model and not _has_same_vocabulary(_tokenizer_of(name, flag, flags), tokenizer):
         raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
-    hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True)
+    hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True, on_meta=on_meta)
     return Policy(hf, tokenizer, workers.compute_dtype)
 
 
@@ -82,13 +82,13 @@ def is_scorer(flags: Flags) -> bool:
     return _loading.is_classifier(config)
 
 
-def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
+def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, on_meta: bool = False) -> Scorer:
     """A separate value network. It reads the policy's ids, so it needs the policy's vocabulary."""
     own = _tokenizer_of(name, "--value-model", flags)
     smaller, larger = sorted((tokenizer, own), key=lambda each: len(each.hf))
     if not smaller.hf.get_vocab().items() <= larger.hf.get_vocab().items():
         raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
-    hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, larger, workers)
+    hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, larger, workers, on_meta=on_meta)
     critic = Scorer(hf, tokenizer, workers.compute_dtype)
     if not critic.is_decoder:
         raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
@@ -102,12 +102,13 @@ def load_reward_model(
     workers: Workers,
     own: Tokenizer | None = None,
     as_pair: bool | None = None,
+    on_meta: bool = False,
 ) -> Scorer:
     """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
     own = own or _tokenizer_of(name, "--reward-model", flags)
     if not own.format:
         own.scores_after_eos = _is_trained_by_trl(name)
-    hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True)
+    hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True, on_meta=on_meta)
     labels = {str(each): index for index, each in hf.config.id2label.items()}
     if label not in labels and (label is not None or len(labels) > 1):
         raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
@@ -115,7 +116,7 @@ def load_reward_model(
     # Another trainer's encoder with one score is a cross-encoder, as a ranker and OpenAssistant's reward models are.
     is_cross_encoder = not (own.format or own.scores_after_eos or scorer.is_decoder) and len(labels) == 1
     own.reads_pairs = is_cross_encoder if as_pair is None else as_pair
-    if as_pair is None and is_cross_encoder and workers.loads_weights:
+    if as_pair is None and is_cross_encoder and not on_meta:
         console.say(f"{name} gets the prompt and the answer as two texts. --reward-input joined makes them one.")
     if label is not None:
         scorer.label = labels[label]

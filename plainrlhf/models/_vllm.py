@@ -1,6 +1,8 @@
 """--vllm-url: samples from a stock `vllm serve`, over HTTP. The weights reach it through a folder."""
 
 import json
+import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -13,12 +15,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
 
 from plainrlhf import console, data
-from plainrlhf.console import Positive, StepError, UserError
+from plainrlhf.console import FREE_ON_RESUME, NOT_INHERITED, Positive, StepError, UserError
+from plainrlhf.models._drawing import Reshape
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._policy import Policy
 from plainrlhf.parallel import Workers, local
@@ -36,12 +39,26 @@ _MOST_GAP = 0.1  # nats a token at that temperature, where bf16 gives about 0.02
 class ServerFlags:
     """Sampling with vLLM."""
 
-    vllm_url: str | None = None
+    vllm_url: Annotated[str | None, FREE_ON_RESUME, NOT_INHERITED] = None
     """Sample from this server, as in: http://127.0.0.1:8000. --dry-run prints the command that starts it."""
-    vllm_sync_dir: str | None = None
+    vllm_sync_dir: Annotated[str | None, FREE_ON_RESUME, NOT_INHERITED] = None
     """A folder that the server can read too, for the weights. By default a temporary one."""
-    vllm_timeout: Positive = 600.0
+    vllm_timeout: Annotated[Positive, FREE_ON_RESUME, NOT_INHERITED] = 600.0
     """Seconds that the server may take for a request. After that the run is saved and ends."""
+
+    def __post_init__(self) -> None:
+        if not self.vllm_url:
+            if self.vllm_sync_dir or self.vllm_timeout != ServerFlags.vllm_timeout:
+                raise UserError("--vllm-sync-dir and --vllm-timeout need --vllm-url.")
+        elif not re.fullmatch(r"https?://[^/]+:\d{1,4}\d?(/.*)?", self.vllm_url):
+            raise UserError(f"--vllm-url {self.vllm_url}: write it with its port, as in: http://127.0.0.1:8000")
+        elif not os.path.isdir(self.vllm_sync_dir or "."):
+            raise UserError(f"--vllm-sync-dir {self.vllm_sync_dir}: no such folder.")
+
+    def check_can_sample(self, reshape: Reshape | None) -> None:
+        """The server cannot run a script's function, and under top-p its log-probs are those of the nucleus alone."""
+        if self.vllm_url and reshape:
+            raise UserError("--vllm-url does not go with --top-p, or with a script's own `reshape`. Drop one of them.")
 
 
 def server_command(url: str, flags: Flags, max_length: int) -> str:
@@ -59,11 +76,12 @@ class Server:
     """Every process calls each method, and the main one speaks to the server."""
 
     def __init__(self, flags: ServerFlags, model_flags: Flags, max_length: int, workers: Workers) -> None:
-        self._flags = flags
+        self.flags = flags
         self._workers = workers
         self._url = str(flags.vllm_url).rstrip("/").removesuffix("/v1")
         self._advice = f"Start it with: {server_command(self._url, model_flags, max_length)}"
         self._sent: object = None  # a fingerprint of the weights that it has
+        self._send_seconds: list[float] = []
         self._version = ""  # names them, as an adapter and in the prefix cache
         listed = self._on_main(lambda: self._request("/v1/models")["data"][0])
         self._model: str = listed["id"]
@@ -76,7 +94,7 @@ class Server:
         self.policy = policy
         self._write = write
         self._is_adapter = hasattr(policy.hf, "peft_config")
-        self._scratch = tempfile.TemporaryDirectory(prefix="plainrlhf-", dir=self._flags.vllm_sync_dir)
+        self._scratch = tempfile.TemporaryDirectory(prefix="plainrlhf-", dir=self.flags.vllm_sync_dir)
         trained = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         head = policy.core.get_output_embeddings().weight
         if self._is_adapter:
@@ -88,7 +106,7 @@ class Server:
             self._prove("layers", [weight for weight in trained.values() if weight.ndim > 1 and weight is not head])
         if (gap := self._gap(self._trial())) > _MOST_GAP:
             raise self._failure(f"its log-probs are {gap:.2f} nats from ours, so it has another model or other options")
-        self._workers.metrics.clear()
+        self._send_seconds.clear()
 
     def _prove(self, part: str, weights: list[Any]) -> None:
         shards = list(map(local, weights))
@@ -164,14 +182,19 @@ class Server:
 
         self._on_main(load)
         self._sent = fingerprint
-        self._workers.metrics.append({"send_seconds": time.perf_counter() - start})
+        self._send_seconds.append(time.perf_counter() - start)
+
+    def take_metrics(self) -> dict[str, float]:
+        """For the log: the seconds spent on sending weights since the last call, if any were sent."""
+        seconds, self._send_seconds = self._send_seconds, []
+        return {"send_seconds": sum(seconds)} if seconds else {}
 
     def _request(self, path: str, body: object = None) -> Any:
         sent = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + path, sent, {"Content-Type": "application/json"})
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # no prompt goes to a proxy
         try:
-            with opener.open(request, timeout=self._flags.vllm_timeout) as reply:
+            with opener.open(request, timeout=self.flags.vllm_timeout) as reply:
                 return json.load(reply) if "json" in reply.headers.get_content_type() else None
         except urllib.error.HTTPError as error:
             raise self._failure(

@@ -17,7 +17,7 @@ def tune(model: nn.Module) -> None:
     _keep_freed_memory()
     os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")  # the CPU kernel needs no copy of the keys for each head
     for layer in model.modules():
-        # Add an embedding's few rows to its gradient, where autograd would fill and add a whole matrix each pass.
+        # A sparse gradient holds only the rows that were used. Autograd would fill a whole matrix in each pass.
         if type(layer) is nn.Embedding and layer.weight.requires_grad:
             layer.sparse = True
             layer.weight.register_post_accumulate_grad_hook(_make_gradient_dense)
@@ -30,16 +30,20 @@ def _make_gradient_dense(weight: Tensor) -> None:
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel, and faulting them in again takes a fifth of a step on a CPU."""
+    """Tell glibc to keep freed memory for the rest of the process.
+
+    It would give large blocks back to the kernel, and faulting them in again takes a fifth of a step on a CPU.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(1, 0)  # M_MXFAST: merge small free blocks at once, so that they do not split large ones
-    libc.mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap,
-    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink it,
+    libc.mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
     libc.malloc.restype = ctypes.c_void_p
     size = ctypes.c_size_t(8 * 2**30)
-    if block := libc.malloc(size):  # and back it with huge pages. Only those touched are taken.
+    # Reserve a heap, and ask for huge pages in it. The kernel hands out only the pages that get touched.
+    if block := libc.malloc(size):
         first_page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
         libc.madvise(first_page, size, 14)  # MADV_HUGEPAGE
         libc.free(ctypes.c_void_p(block))

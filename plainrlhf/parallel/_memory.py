@@ -9,12 +9,14 @@ import psutil
 import torch
 from torch import Tensor
 
+from plainrlhf.parallel._tunable import TunableModel
+
 USABLE = 0.9  # of the free memory: the rest is for fragmentation and the libraries' workspaces
 _MOST_TOKENS = 2**16  # a longer pass is no faster
 
 
 def free_memory(device: torch.device) -> float:
-    """In bytes."""
+    """The bytes that torch can still use on this device."""
     if device.type == "cuda":
         unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused_by_torch
@@ -28,20 +30,20 @@ def count_trained(models: Sequence[Any]) -> int:
 
 
 def training_bytes(models: Sequence[Any], tokens: int, shards: int) -> float:
-    """On top of their weights, with passes of so many tokens."""
+    """The memory that training these models takes beside their weights, with passes of so many tokens."""
     gradients_and_adam = 12 * count_trained(models) / shards
-    ours = [model for model in models if hasattr(model, "pass_bytes")]
+    ours = [model for model in models if isinstance(model, TunableModel)]
     return gradients_and_adam + sum(model.pass_bytes(tokens, has_copies=shards == 1) for model in ours)
 
 
 def tokens_that_fit(free: float, models: Sequence[Any], shards: int) -> int:
-    """In one pass through these models. A longer row still gets a pass of its own."""
+    """The most tokens that a pass through these models can hold. A longer row still gets a pass of its own."""
     sizes = range(1, _MOST_TOKENS + 1)
     return max(bisect.bisect_right(sizes, USABLE * free, key=lambda size: training_bytes(models, size, shards)), 1)
 
 
 def discard_graph(loss: Tensor) -> Iterator[Tensor]:
-    """Free all that a failed backward pass still holds, whoever has its results. Gives the weights it reaches."""
+    """Free the activations in a failed pass's graph, though the script still holds its loss. Yields its weights."""
     nodes: list[Any] = [loss.grad_fn]
     seen = {None, loss.grad_fn}
     for node in filter(None, nodes):
@@ -56,7 +58,7 @@ def discard_graph(loss: Tensor) -> Iterator[Tensor]:
 
 
 def _discard_saved(node: object, name: str) -> None:
-    with contextlib.suppress(RuntimeError):  # it is gone already, or a checkpoint has it
+    with contextlib.suppress(RuntimeError):  # it is freed already, or gradient checkpointing holds it
         saved = getattr(node, name)
         for tensor in saved if isinstance(saved, tuple) else [saved]:
             with contextlib.suppress(RuntimeError):

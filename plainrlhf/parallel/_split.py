@@ -18,7 +18,7 @@ from plainrlhf.parallel import _memory
 from plainrlhf.records import Size
 
 Item = TypeVar("Item")
-Rows = list[int]  # places in the batch
+Rows = list[int]  # indices into the batch
 
 
 class _Workers(Protocol):
@@ -29,7 +29,6 @@ class _Workers(Protocol):
     micro_batch_tokens: int
     open_splits: list[Split[Any]]
     trained: list[nn.Module]
-    passes: list[Any]
 
     def gather(self, value: Any) -> list[Any]: ...
     def without_sync(self) -> contextlib.AbstractContextManager[None]: ...
@@ -39,9 +38,10 @@ class _Workers(Protocol):
 class Split(Generic[Item]):
     """Iterating gives this process's micro-batches, as lists of items.
 
-    Every process takes the same number of passes, or they would wait for each other for ever. One that runs out repeats
-    the shortest item as a filler, whose results `backward` and `keep` discard. Inside another split the processes hold
-    different items, so each takes all of its own.
+    Every process has to take the same number of passes, or they would wait for each other for ever. A process that has
+    run out of items makes dummy passes over the shortest item, whose results `backward` and `keep` discard.
+
+    Inside the loop over another split, the processes already hold different items. Each then computes all of its own.
     """
 
     def __init__(self, workers: _Workers, items: Sequence[Item], sizes: list[Size], budget: int, pads: bool) -> None:
@@ -55,7 +55,7 @@ class Split(Generic[Item]):
         self._budget = budget
         self._pads = pads
         self._outer: Split[object] | None = workers.open_splits[-1] if workers.open_splits else None
-        self._filler = [min(range(len(sizes)), key=lambda row: sizes[row].tokens)]
+        self._dummy_rows = [min(range(len(sizes)), key=lambda row: sizes[row].tokens)]
         self._current_pass: int | None = None
         self._start()
 
@@ -83,9 +83,9 @@ class Split(Generic[Item]):
             while self._next_pass < self._passes:
                 self._current_pass = self._next_pass
                 self._next_pass += 1
-                is_last = self._next_pass == self._passes  # DDP sums gradients in the last pass alone
+                is_last = self._next_pass == self._passes  # only the last pass lets DDP sum the gradients
                 with contextlib.nullcontext() if is_last else self._workers.without_sync():
-                    yield [self._items[row] for row in self._rows() or self._filler]
+                    yield [self._items[row] for row in self._rows() or self._dummy_rows]
         finally:
             self._current_pass = self._last_loss = None
             self._workers.open_splits.remove(self)
@@ -105,20 +105,23 @@ class Split(Generic[Item]):
             if self._last_loss is not None:
                 for weight in [*self._weights(), *_memory.discard_graph(self._last_loss)]:
                     weight.grad = None
-            self._workers.passes.clear()
             limit = sum(self._sizes[row].tokens - self._sizes[row].shared for row in self._rows()) // 2
             self._workers.micro_batch_tokens = max(limit, 1)
             console.warn(f"out of memory: going on with micro-batches of {limit:,} tokens.")
             self._start()
 
     def _can_start_again(self) -> bool:
-        """Other processes could not be told, and gradients from before the split could not be told from its own."""
-        is_alone = self._workers.count == 1 and not self._outer and self._budget == 1
-        is_mixed = self._had_gradients and self._last_loss is not None
-        return is_alone and not is_mixed and len(self._rows()) > 1
+        """True if this split can be redone in smaller micro-batches after running out of memory."""
+        if self._workers.count > 1:  # the other processes would not know that they have to start again too
+            return False
+        if self._outer or self._budget != 1:  # its size is not set by --micro-batch-tokens alone
+            return False
+        if self._had_gradients and self._last_loss is not None:  # dropping its gradients would drop earlier ones too
+            return False
+        return len(self._rows()) > 1
 
     def _rows(self) -> Rows:
-        """The current pass's, and none in a filler pass."""
+        """The rows of the current pass. A dummy pass has none."""
         if self._current_pass is None:
             raise RuntimeError("split.backward and split.keep belong inside `for micro_batch in split`")
         if self._current_pass >= len(self._plan):
@@ -126,16 +129,17 @@ class Split(Generic[Item]):
         return self._plan[self._current_pass]
 
     def is_real(self) -> bool:
-        """Is this pass no filler, and within none?"""
+        """False during a dummy pass, which a process runs only to keep in step with the others."""
         return bool(self._rows()) and (not self._outer or self._outer.is_real())
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this micro-batch's share of the loss."""
         self._last_loss = loss
-        self._workers.add_gradients(loss * self.is_real())
+        share = 1.0 if self.is_real() else 0.0
+        self._workers.add_gradients(share * loss)
 
     def keep(self, **values: Tensor | float) -> None:
-        """Keep results, a row for each item. A scalar stands for each item, so means gather to the batch's mean."""
+        """Keep results for `gather`: tensors with a row for each item. A scalar is repeated for each item."""
         if not (rows := self._rows()):
             return
         for name, value in values.items():
@@ -174,15 +178,22 @@ def _shares(sizes: list[Size], count: int) -> list[Rows]:
 
 
 def _micro_batches(rows: Rows, sizes: list[Size], limit: int, pads: bool) -> list[Rows]:
-    """As few as the limit allows, and then the largest as small as can be, since it sets the peak memory."""
+    """Cut the rows into as few micro-batches as `limit` allows.
+
+    Among such cuts, take the one whose largest micro-batch is smallest, since that one sets the peak memory.
+    """
 
     def fill(most_tokens: int) -> list[Rows]:
         filled: list[Rows] = []
-        longest = packed = 0  # of the last micro-batch, if it takes this row too
+        longest = 0  # the longest row of the last micro-batch, if that takes the current row too
+        packed = 0  # and its tokens without padding
         for row in rows:
             longest = max(longest, sizes[row].tokens)
             packed += sizes[row].tokens - sizes[row].shared
-            if filled and (longest * (len(filled[-1]) + 1) if pads else packed) <= most_tokens:
+            cost = packed
+            if pads and filled:
+                cost = longest * (len(filled[-1]) + 1)
+            if filled and cost <= most_tokens:
                 filled[-1].append(row)
             else:
                 filled.append([row])

@@ -6,23 +6,24 @@ import contextlib
 import datetime
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from plainrlhf.console import Count, StepError, UserError
+from plainrlhf.console import FREE_ON_RESUME, Count, StepError, UserError
 from plainrlhf.parallel import _cpu, _memory, _placing
 from plainrlhf.parallel._scaler import LossScaler
 from plainrlhf.parallel._split import Item, Split
+from plainrlhf.parallel._tunable import TunableModel, Workload
 from plainrlhf.records import Pair, Size
 
 _Value = TypeVar("_Value")
 _Module = TypeVar("_Module", bound=nn.Module)
 _Result = TypeVar("_Result", bound=Tensor | tuple[Tensor, ...] | dict[str, Tensor])
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_LONGEST_WAIT = datetime.timedelta(hours=12)  # for the main process, which may be saving or asking a slow reward
+_LONGEST_WAIT = datetime.timedelta(hours=12)  # the main process may be saving, or waiting for a slow reward
 CPU_TOKENS = 1024
 
 
@@ -30,15 +31,15 @@ CPU_TOKENS = 1024
 class Flags:
     """Memory and speed."""
 
-    micro_batch_tokens: Count | None = None
-    """Tokens a forward pass: what fits a GPU's free memory, and 1,024 on a CPU. It never changes the gradient."""
+    micro_batch_tokens: Annotated[Count | None, FREE_ON_RESUME] = None
+    """Tokens in a forward pass: by default what fits the GPU, or 1,024 on a CPU. It never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The dtype of the computation; trained weights stay fp32. auto is bf16 on CUDA (fp16 on older GPUs), else fp32."""
-    fsdp: bool = False
+    """The dtype of the computation. auto is bf16 on CUDA, fp16 on older GPUs, else fp32. Trained weights stay fp32."""
+    fsdp: Annotated[bool, FREE_ON_RESUME] = False
     """Shard weights, gradients and optimizer state over the processes."""
-    torch_compile: Literal["auto", "on", "off"] = "auto"
+    torch_compile: Annotated[Literal["auto", "on", "off"], FREE_ON_RESUME] = "auto"
     """auto compiles the head on CUDA, and the layers too where the run is long enough to repay it."""
-    plain_kernels: bool = False
+    plain_kernels: Annotated[bool, FREE_ON_RESUME] = False
     """Use transformers' own padding, attention and KV cache, and compile nothing."""
 
 
@@ -50,6 +51,12 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float16
+
+
+def _size_of(item: Any, is_padded: bool) -> int:
+    if is_padded and isinstance(item, Pair):
+        return item.padded_size
+    return item.size
 
 
 class Workers:
@@ -75,25 +82,20 @@ class Workers:
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.compute_dtype = _compute_dtype(flags.precision, self.device)
         self.scaler = LossScaler(self.device, enabled=self.compute_dtype == torch.float16)
-        self.inputs: dict[str, str] = {}  # a fingerprint of each model and reward file that has been loaded
-        self.loads_weights = True  # or models are only outlines, on torch's meta device
-        self.planned_tokens = 0.0  # through the trained model in the whole run, at most
-        self.planned_decode_steps = 0
-        self.open_splits: list[Split[Any]] = []  # the outermost first
+        self.open_splits: list[Split[Any]] = []  # the loops over a split that are running now, the outermost first
         self.micro_batch_tokens = flags.micro_batch_tokens or CPU_TOKENS
-        self.trained: list[nn.Module] = []
-        self.passes: list[Any] = []  # of the first trained model since the last update, if it has a use for them
-        self.server: Any = None  # which samples for the trained model, with --vllm-url
-        self.has_just_sampled = False  # with the weights that it has now
-        self._conclude_passes: Callable[[], dict[str, float]] = dict
-        self.metrics: list[dict[str, float]] = []  # of those passes, for each update that is not yet logged
+        self.trained: list[nn.Module] = []  # the prepared models that have weights to train
         self._in_ddp: list[nn.Module] = []
 
-    def prepare(self, model: _Module) -> _Module:
-        """Put a model on the device, and try its fast paths there. It is in DDP if trained, or sharded under --fsdp."""
+    def prepare(self, model: _Module, workload: Workload | None = None) -> _Module:
+        """Put a model on the device, and try its fast paths there.
+
+        With several processes, a trained model is wrapped in DDP, and under --fsdp every model is sharded. Given the
+        run's `workload`, a model's layers are compiled if that repays its time.
+        """
         self._place(model)
-        if choose_paths := getattr(model, "choose_paths", None):
-            choose_paths(self)
+        if isinstance(model, TunableModel):
+            model.choose_paths(self, workload or Workload())
         if self.count == 1 and self.device.type == "cpu":
             _cpu.tune(model)
         prepared = model
@@ -102,8 +104,6 @@ class Workers:
             if self.count > 1 and not self.flags.fsdp:
                 prepared = self.accelerator.prepare_model(model, device_placement=False)
                 self._in_ddp.append(prepared)
-            if len(self.trained) == 1 and (follow_passes := getattr(model, "follow_passes", None)):
-                self._conclude_passes = follow_passes(prepared, self)
         if self.device.type != "cpu" and not self.flags.micro_batch_tokens:
             free = min(self.gather(_memory.free_memory(self.device)))
             shards = self.count if self.flags.fsdp else 1
@@ -114,21 +114,25 @@ class Workers:
         if self.flags.fsdp:
             _placing.shard(model, self.device, self.count, self.compute_dtype)
             return
-        if hasattr(model, "autocast") and self.compute_dtype != torch.float32:
+        if isinstance(model, TunableModel) and self.compute_dtype != torch.float32:
             _placing.cast_frozen_layers(model, self.compute_dtype)
         model.to(self.device)
 
     @staticmethod
     def unwrap(model: _Value) -> _Value:
+        """The model without the DDP wrapper that `prepare` may have put around it."""
         if isinstance(model, nn.parallel.DistributedDataParallel):
             return model.module
         return model
 
     def split(self, items: Sequence[Item], sizes: Sequence[int | Size] | None = None, budget: int = 1) -> Split[Item]:
-        """Micro-batches of at most `budget` times --micro-batch-tokens. `sizes` are the items' tokens, or `.size`."""
-        pads = not all(getattr(model, "packed", True) for model in self.trained)
+        """Share the items out over the processes, in micro-batches of at most `budget` times --micro-batch-tokens.
+
+        `sizes` are the items' lengths in tokens. By default each item is asked for its `.size`.
+        """
+        pads = any(isinstance(model, TunableModel) and not model.is_packing for model in self.trained)
         if sizes is None:
-            sizes = [item.padded_size if pads and isinstance(item, Pair) else cast(Any, item).size for item in items]
+            sizes = [_size_of(item, pads) for item in items]
         whole_sizes = [size if isinstance(size, Size) else Size(size) for size in sizes]
         return Split(self, items, whole_sizes, budget, pads)
 
@@ -140,7 +144,10 @@ class Workers:
         sizes: Sequence[int | Size] | None = None,
         budget: int = 1,
     ) -> _Result:
-        """`function(items)` with no gradient, in micro-batches. It gives a tensor, or a tuple or a dict of them."""
+        """Compute `function(items)` with no gradient, in micro-batches, and give the whole result to every process.
+
+        The function has to give a tensor with a row for each item, or a tuple or a dict of such tensors.
+        """
         split = self.split(items, sizes, budget)
         for micro_batch in split:
             with split.retrying():
@@ -150,13 +157,15 @@ class Workers:
 
     @contextlib.contextmanager
     def without_sync(self) -> Iterator[None]:
+        """Backward passes in this block keep their gradients on their own process."""
         with contextlib.ExitStack() as stack:
             for model in self._in_ddp:
                 stack.enter_context(self.accelerator.no_sync(model))
             yield
 
     def add_gradients(self, loss: Tensor) -> None:
-        summed = loss.to(self.device) * self.count  # DDP and FSDP average over the processes
+        """Run the backward pass. DDP and FSDP average over the processes, so the factor makes that a sum."""
+        summed = loss.to(self.device) * self.count
         self.accelerator.backward(self.scaler.scale(summed))
 
     def gather(self, value: _Value) -> list[_Value]:
@@ -166,7 +175,10 @@ class Workers:
         return gather_object([value])
 
     def on_main(self, action: Callable[[], _Value]) -> _Value:
-        """The main process's result, or its `StepError`, on every process. Inside a split, each has its own."""
+        """Run `action` on the main process, and give its result or raise its `StepError` on every process.
+
+        Inside the loop over a split the processes hold different items, so there each one runs its own `action`.
+        """
         asker = self.rank if self.open_splits else 0
         outcome: Any = None
         if self.rank == asker:
@@ -181,8 +193,10 @@ class Workers:
         return outcomes[asker]
 
     def clip_grad_norm(self, optimizer: torch.optim.Optimizer, max_norm: float) -> float:
-        """Clip the whole batch's true gradient, unless `max_norm` is 0. Gives its norm before clipping."""
-        self.metrics.append(self._conclude_passes())
+        """Clip the gradient, unless `max_norm` is 0, and give its norm before clipping.
+
+        Under fp16 the backward pass works on a loss that is scaled up, and this takes that scale off first.
+        """
         self.scaler.unscale(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         grads = [weight.grad for weight in weights if weight.grad is not None]

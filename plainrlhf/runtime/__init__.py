@@ -2,7 +2,7 @@
 
 The script owns the loop, and each call does what its name says:
 
-    run = runtime.begin("dpo", config, train, evals, workers)    # claims the run folder
+    run = runtime.begin("dpo", config, train, evals, workers, plan)    # claims the run folder
     run.start(optimizer, model, common.save_model)               # loads the last checkpoint
     with run:                                    # saves the model at the end, or a checkpoint on Ctrl-C
         for step, rows in run.batches():

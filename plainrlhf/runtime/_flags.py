@@ -2,12 +2,12 @@
 
 import importlib.util
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from plainrlhf import console, data, models
-from plainrlhf.console import Count, UserError, Whole
+from plainrlhf.console import FREE_ON_RESUME, NOT_INHERITED, Count, UserError, Whole
 from plainrlhf.runtime import _past_runs
 
 
@@ -15,35 +15,35 @@ from plainrlhf.runtime import _past_runs
 class Flags:
     """The run folder, and where results go."""
 
-    output_dir: str | None = None
+    output_dir: Annotated[str | None, FREE_ON_RESUME, NOT_INHERITED] = None
     """The run folder; runs/SCRIPT-TIMESTAMP by default."""
-    eval_every: Whole = 100
+    eval_every: Annotated[Whole, FREE_ON_RESUME] = 100
     """Steps between evaluations. There is always one at the start and one at the end."""
-    save_every: Whole = 500
+    save_every: Annotated[Whole, FREE_ON_RESUME] = 500
     """Steps between checkpoints, with one more at the end. 0 saves one only when the run is stopped."""
-    keep_checkpoints: Count | None = None
+    keep_checkpoints: Annotated[Count | None, FREE_ON_RESUME] = None
     """How many checkpoints stay: 2, or on --resume as many as before."""
-    resume: bool = False
+    resume: Annotated[bool, FREE_ON_RESUME, NOT_INHERITED] = False
     """Go on from the last checkpoint in --output-dir, or start afresh if there is none."""
     dry_run: bool = False
     """Read and tokenize, show what the model would see, and load no weights."""
     try_answer: str | None = None
     """A right answer for --dry-run to give the rewards. In it, {name} stands for the row's column of that name."""
-    tensorboard: bool = False
+    tensorboard: Annotated[bool, FREE_ON_RESUME] = False
     """Also write the metrics for TensorBoard, in the run folder."""
-    track: bool = False
+    track: Annotated[bool, FREE_ON_RESUME, NOT_INHERITED] = False
     """Send the flags, metrics and samples to wandb."""
-    push_to_hub: str | None = None
+    push_to_hub: Annotated[str | None, FREE_ON_RESUME, NOT_INHERITED] = None
     """Upload the final model to this Hub repository."""
-    hub_public: bool = False
+    hub_public: Annotated[bool, FREE_ON_RESUME, NOT_INHERITED] = False
     """Create that repository as public, or upload to one that is."""
-    hub_replace: bool = False
+    hub_replace: Annotated[bool, FREE_ON_RESUME, NOT_INHERITED] = False
     """Upload even if that repository holds another model, and delete that one's files."""
-    keep_best: str | None = None
+    keep_best: Annotated[str | None, FREE_ON_RESUME] = None
     """Keep the model with the best value of this evaluation metric in best/, as in: loss, accuracy, score."""
-    num_samples: Whole = 3
+    num_samples: Annotated[Whole, FREE_ON_RESUME] = 3
     """Prompts whose answers are logged: at each evaluation, or in RL at each step, the first with its whole group."""
-    sample_tokens: Count = 48
+    sample_tokens: Annotated[Count, FREE_ON_RESUME] = 48
     """The longest answer that sft and dpo sample for the log."""
 
 
@@ -72,15 +72,3 @@ def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
         raise UserError("--keep-best needs an evaluation. Add --eval-fraction 0.1, or --eval-dataset.")
     if not evaluates:
         console.say("Nothing is evaluated, so this run cannot show whether it helps. --eval-fraction 0.1 would.")
-
-
-def check_server(flags: models.ServerFlags, top_p: float) -> None:
-    if not flags.vllm_url:
-        if flags != models.ServerFlags():
-            raise UserError("--vllm-sync-dir and --vllm-timeout need --vllm-url.")
-    elif not re.fullmatch(r"https?://[^/]+:\d{1,4}\d?(/.*)?", flags.vllm_url):
-        raise UserError(f"--vllm-url {flags.vllm_url}: write it with its port, as in: http://127.0.0.1:8000")
-    elif top_p < 1:
-        raise UserError("--top-p does not go with --vllm-url: vLLM's log-probs would be those of the nucleus alone.")
-    elif not os.path.isdir(flags.vllm_sync_dir or "."):
-        raise UserError(f"--vllm-sync-dir {flags.vllm_sync_dir}: no such folder.")

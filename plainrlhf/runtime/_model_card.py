@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from plainrlhf import console, data, models
+from plainrlhf import data, models
 from plainrlhf.runtime._overwriting import Json
 
 _OURS = r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
@@ -27,10 +27,11 @@ def _without_paths(value: object, is_path: bool = False) -> object:
     return value
 
 
-def shown(flags: Json) -> Json:
+def shown(record: Json) -> Json:
+    """A run's flags without anything that would show its machine's folders or addresses."""
     return {
-        name: _without_paths(value, name in console.PATHS)
-        for name, value in flags.items()
+        name: _without_paths(value, name in record["paths"])
+        for name, value in record["flags"].items()
         if not re.match("output_dir|vllm_", name)
     }
 
@@ -52,7 +53,7 @@ def write(folder: Path, record: Json, datasets: list[str], base: str, model: mod
     facts = {
         "base_model": _without_paths(base),
         "data": ", ".join(str(_without_paths(name, is_path=True)) for name in datasets),
-        "flags": shown(record["flags"]),
+        "flags": shown(record),
     }
     # As JSON, where no name can close the code block or start markup.
     listing = json.dumps(facts, indent=1, ensure_ascii=False)

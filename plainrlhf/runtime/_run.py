@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
 import math
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
 import transformers
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from plainrlhf import console, data, models
 from plainrlhf.console import StepError, UserError
-from plainrlhf.parallel import Workers
+from plainrlhf.parallel import Workers, Workload
 from plainrlhf.runtime import _batches, _flags, _folder, _hub, _log, _run_json, _tracking, _training_state
 from plainrlhf.runtime._best import Best
 from plainrlhf.runtime._checkpoints import Checkpoints
@@ -35,10 +33,10 @@ from plainrlhf.runtime._weights import Save
 
 
 class TrainingRun:
-    """Claims the run folder, and notes on the tokenizer whether the model is trained on chats.
+    """The folder, the batches, the log and the checkpoints of one run. `begin` makes one, and explains the arguments.
 
-    It exits after --dry-run's preview, and when --resume finds nothing left to do. `config` is only recorded, and
-    compared on --resume. The models in `plan` are checked without their weights.
+    The constructor claims the run folder. It exits after the preview of --dry-run, and if --resume finds the run
+    finished. `config` is recorded in run.json and compared on --resume, and the file that defines it is the script.
     """
 
     def __init__(
@@ -50,46 +48,31 @@ class TrainingRun:
         batches: _batches.Batches,
         evals: dict[str, data.Dataset],
         workers: Workers,
-        plan: models.Plan | None = None,
+        plan: models.Plan,
+        samples_per_prompt: int = 0,
+        server: models.ServerFlags | None = None,
+        user_code: Mapping[str, str] | None = None,
     ) -> None:
-        _flags.check(flags, model_flags, bool(evals))
-        if flags.push_to_hub and not flags.dry_run:
-            _hub.check_repo(flags, _run_json.read(Path(flags.output_dir or "").expanduser()) if flags.resume else None)
-        for name, value in _run_json.automatic_defaults(config).items():
-            console.say(f"{console.flag_name(name)} is {value:g}, its default with these flags.")
-        if len(set(workers.gather(batches.train.fingerprint))) > 1:
-            raise UserError(
-                "The processes read different rows. Each needs the same files, and the same --row-fn results."
-            )
-        script = _calling_script(algorithm)
-        self.folder = _folder.made(flags.output_dir, script.name, workers)
-        self.total_steps = batches.total_steps
-        server = getattr(config, "server", models.ServerFlags())
-        _flags.check_server(server, getattr(config, "top_p", 1))
-        if flags.dry_run:
-            if server.vllm_url:
-                console.say(
-                    f"The server: {models.server_command(server.vllm_url, model_flags, batches.train.max_length)}"
-                )
-            if workers.is_main:
-                batches.train.preview(self.folder)
-            if plan:
-                plan.check(model_flags, batches.train, workers)
-            sys.exit(0)
-
-        logs = [(self.folder / name).resolve() for name in _log.FILES]
-        for file in (file for each in (batches.train, *evals.values()) for file in each.files):
-            if file.resolve() in logs:
-                raise UserError(f"This run would overwrite its own data, {file}. Choose another --output-dir.")
-        batches.train.tokenizer.format = "chat" if batches.train.is_chat else "plain"
         self.flags = flags
-        self._script = script
+        self.evals = evals
         self._model_flags = model_flags
         self._batches = batches
-        self.evals = evals
         self._workers = workers
-        self._folder = _folder.Folder(self.folder, workers)
-        found = self._folder.claim(_run_json.describe(algorithm, script, config, batches, evals), flags.resume, batches)
+        self._plan = plan
+        self._user_code = dict(user_code or {})
+        self._script = _run_json.script_of(config, algorithm)
+        server = server or models.ServerFlags()
+
+        self._check_setup()
+        for name, value in _run_json.automatic_flags(config).items():
+            console.say(f"{console.flag_name(name)} is {value:g}, {value.reason}.")
+        self.folder = _folder.made(flags.output_dir, self._script.name, workers)
+        self.total_steps = batches.total_steps
+        if flags.dry_run:
+            self._preview(server)
+            sys.exit(0)
+
+        found = self._claim_folder(algorithm, config)
         if found.is_done:
             console.say(f"{self.folder} is already finished.")
             self._folder.record = _run_json.read(self.folder) or found.record
@@ -99,26 +82,59 @@ class TrainingRun:
         self.total_steps = found.record["total_steps"]
         batches.max_steps = self.total_steps
         self._resumed = found.checkpoint
-        if model_flags.lora_rank or data.base_model(model_flags.model):
-            tokenizer = batches.train.tokenizer
-            tokenizer.added_ids_in_data = batches.train.added_ids
-            tokenizer.resumed_rows = found.checkpoint and models.trained_rows(found.checkpoint.path)
         self._progress = Progress(found.checkpoint)
         self._spare_rows = batches.spare_rows(self._progress.at.drawn)
         self._signals = Signals(workers)
         self._log = _log.Log(self.folder, workers.is_main)
         self._bar: tqdm | None = None
         self._warnings: set[str] = set()
-        if server.vllm_url:
-            workers.server = models.Server(server, model_flags, batches.train.max_length, workers)
         self._evaluated_step = self.step or None  # a checkpoint is written after its step's evaluation
-        if plan:
-            plan.check(model_flags, batches.train, workers)
-            steps = self.total_steps - self.step
-            sequences = steps * batches.size * max(plan.samples, 1)
-            workers.planned_tokens = sequences * plan.passes * batches.train.longest
-            if plan.samples:
-                workers.planned_decode_steps = steps * (batches.train.max_new_tokens or batches.train.max_length)
+
+        self.server: models.Server | None = None  # for `models.sample_episodes`
+        if server.vllm_url:
+            self.server = models.Server(server, model_flags, batches.train.max_length, workers)
+        plan.check(model_flags, batches.train, workers)
+        self.workload = self._workload(samples_per_prompt)  # for `workers.prepare`
+
+    def _check_setup(self) -> None:
+        flags = self.flags
+        _flags.check(flags, self._model_flags, bool(self.evals))
+        if flags.push_to_hub and not flags.dry_run:
+            earlier = _run_json.read(Path(flags.output_dir or "").expanduser()) if flags.resume else None
+            _hub.check_repo(flags, earlier)
+        if len(set(self._workers.gather(self._batches.train.fingerprint))) > 1:
+            raise UserError(
+                "The processes read different rows. Each needs the same files, and the same --row-fn results."
+            )
+
+    def _preview(self, server: models.ServerFlags) -> None:
+        """For --dry-run: show what the model would see, and check the models without loading their weights."""
+        train = self._batches.train
+        if server.vllm_url:
+            command = models.server_command(server.vllm_url, self._model_flags, train.max_length)
+            console.say(f"The server: {command}")
+        if self._workers.is_main:
+            train.preview(self.folder)
+        self._plan.check(self._model_flags, train, self._workers)
+
+    def _claim_folder(self, algorithm: str, config: object) -> _folder.Found:
+        logs = [(self.folder / name).resolve() for name in _log.FILES]
+        for dataset in (self._batches.train, *self.evals.values()):
+            for file in dataset.files:
+                if file.resolve() in logs:
+                    raise UserError(f"This run would overwrite its own data, {file}. Choose another --output-dir.")
+        self._folder = _folder.Folder(self.folder, self._workers)
+        record = _run_json.describe(algorithm, self._script, config, self._batches, self.evals)
+        return self._folder.claim(record, self.flags.resume, self._batches)
+
+    def _workload(self, samples_per_prompt: int) -> Workload:
+        train = self._batches.train
+        steps = self.total_steps - self.step
+        sequences = steps * self._batches.size * max(samples_per_prompt, 1)
+        tokens = sequences * self._plan.passes * train.longest
+        if not samples_per_prompt:
+            return Workload(tokens)
+        return Workload(tokens, decode_steps=steps * (train.max_new_tokens or train.max_length))
 
     @property
     def step(self) -> int:
@@ -130,11 +146,7 @@ class TrainingRun:
         """For the script's own numbers, lists and tensors. Checkpoints keep it."""
         return self._progress.at.state
 
-    @state.setter
-    def state(self, state: dict[str, Any]) -> None:
-        self._progress.at.state = state
-
-    def start(self, optimizer: Any, model: models.Model, save: Save | None = None, **others: object) -> None:
+    def start(self, optimizer: Any, model: models.Model, save: Save, **others: object) -> None:
         """Say what checkpoints hold, and load the last one into it. `save` writes `model`, there and at the end.
 
         Others are modules, trained or frozen, tensors, and anything with a `state_dict`. Each of the optimizer's groups
@@ -142,7 +154,13 @@ class TrainingRun:
         """
         workers = self._workers
         record = self._folder.record
-        inputs = workers.gather(workers.inputs)[0]
+        if workers.unwrap(model).has_router_loss and not self._plan.balances_routers:
+            raise UserError(
+                "The config of --model has output_router_logits, which asks for a loss that this script does not add. "
+                "Call models.balance_routers before clipping, and give runtime.begin "
+                "models.Plan(balances_routers=True). Or turn that setting off in the model's config.json."
+            )
+        inputs = workers.on_main(lambda: self._plan.fingerprints(self._model_flags)) | self._user_code
         _run_json.check_same_inputs(record.get("inputs", {}), inputs)
         self._optimizer = optimizer
         for group in optimizer.param_groups:
@@ -157,10 +175,13 @@ class TrainingRun:
             self._outputs.rehearse(self._checkpoints.most_to_add(self.flags.save_every, self.total_steps))
             self._folder.write_record(inputs=inputs)
             self._folder.keep_origins(self._script, self._batches.train, bool(self._resumed))
-        if workers.server:
-            workers.server.follow(self._outputs.model, self._outputs.for_a_server)
+        if self.server:
+            assert isinstance(self._outputs.model, models.Policy)
+            self.server.follow(self._outputs.model, self._outputs.for_a_server)
         tracker = _tracking.Tracker(self.folder, record) if self.flags.track and workers.is_main else None
-        board_step = self.step + bool(self._resumed) if self.flags.tensorboard else None
+        board_step = None
+        if self.flags.tensorboard:  # it forgets what it has from this step on
+            board_step = self.step + 1 if self._resumed else 0
         self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker, board_step)
 
     def __enter__(self) -> TrainingRun:
@@ -207,11 +228,15 @@ class TrainingRun:
             self.report()
 
     def end_step(self) -> None:
-        """Check the logged grad_norm, write the step's line and any checkpoint that is due, and stop if asked to."""
-        if "grad_norm" in (line := self._log.pending()):
-            self.log(learning_rates(self._optimizer))
-            while self._workers.metrics:
-                self.log(self._workers.metrics.pop(0))
+        """Write the step's line and any checkpoint that is due, and stop if asked to.
+
+        If the script has logged a "grad_norm", this also passes that to `check_gradient`.
+        """
+        self.log(learning_rates(self._optimizer))
+        if self.server:
+            self.log(self.server.take_metrics())
+        line = self._log.pending()
+        if "grad_norm" in line:
             self.check_gradient(math.nan if line["grad_norm"] is None else line["grad_norm"])
         self.report()
         if self.save_due(self.step):
@@ -303,7 +328,11 @@ class TrainingRun:
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
         """Meanwhile Ctrl-C and SIGTERM only set `stop_requested`, and a step that fails saves the last whole one."""
-        with self._signals.caught(), register_optimizer_step_post_hook(self._notice_update):
+        with (
+            self._signals.caught(),
+            register_optimizer_step_pre_hook(self._refuse_scaled_gradients),
+            register_optimizer_step_post_hook(self._notice_update),
+        ):
             try:
                 yield
             except StepError:
@@ -323,6 +352,13 @@ class TrainingRun:
         if not flags.uses_lora:
             return "Start a new run with --lora-rank 16, or with a lower --max-length."
         return f"Start a new run with a lower --max-length{'' if flags.load_in_4bit else ', or with --load-in-4bit'}."
+
+    def _refuse_scaled_gradients(self, *unused: object) -> None:
+        if self._workers.scaler.gradients_are_scaled:
+            raise StepError(
+                "In fp16 the gradients are scaled up until workers.clip_grad_norm takes the scale off. To clip in "
+                "your own way, call workers.clip_grad_norm(optimizer, 0) first."
+            )
 
     def _notice_update(self, optimizer: torch.optim.Optimizer, *unused: object) -> None:
         self._progress.settle()
@@ -377,9 +413,8 @@ class TrainingRun:
         """Save the model, its tokenizer and its model card, then a last checkpoint, and upload the model if asked."""
         self.report()
         with self._signals.caught():  # a signal must not cost the steps since the last checkpoint
-            if self._workers.gather(self._outputs.merges)[
-                0
-            ]:  # a merge may run out of memory, and an adapter's checkpoint is small
+            merges = self._workers.gather(self._outputs.merges)[0]
+            if merges:  # a merge may run out of memory, and an adapter's checkpoint is small
                 self._save_last_step()
             try:
                 self._fail_if_hopeless(is_over=True)
@@ -403,39 +438,55 @@ class TrainingRun:
             self._folder.write_record(pushed_to=self.flags.push_to_hub)
 
 
+class Config(Protocol):
+    """The fields that the config of every training script has."""
+
+    batch_size: int
+    seed: int
+    epochs: int
+    max_steps: int | None
+    weights: models.Flags
+    run: Flags
+
+
 def begin(
     algorithm: str,
-    config: Any,
+    config: Config,
     train: data.Dataset,
     evals: dict[str, data.Dataset],
     workers: Workers,
+    plan: models.Plan | None = None,
+    *,
     always_full: bool = False,
-    **plan: Any,
+    samples_per_prompt: int = 0,
+    server: models.ServerFlags | None = None,
+    user_code: Mapping[str, str] | None = None,
 ) -> TrainingRun:
-    """A `TrainingRun` with the `Batches` and the `models.Plan` that the flags imply. `plan` overrules the latter."""
-    flags = console.flags(config)
-    samples = flags.get("group_size", 1 if train.max_new_tokens else 0)
-    rows = config.batch_size // (samples or 1)
-    batches = _batches.Batches(train, rows, config.seed, config.epochs, config.max_steps, always_full)
-    implied = models.Plan(
-        is_scorer=train.is_for_scorer,
-        has_copy=bool(flags.get("kl_coef")),
-        reference=flags.get("ref_model"),
-        teacher=flags.get("teacher"),
-        critic=flags.get("value_model"),
-        rewards=getattr(config, "rewards", None),
-        samples=samples,
-        passes=flags.get("ppo_epochs", 1),
+    """Begin a run, and seed torch for any new weights. This exits after --dry-run, or if the run is already finished.
+
+    The models in `plan` are checked before any weights are loaded. With `always_full`, an epoch's last batch is filled
+    up from the next epoch. A script that samples says how many `samples_per_prompt` count towards --batch-size, and
+    passes its `server` flags. `user_code` has the fingerprints of the reward's files, so that a resume notices an edit.
+    """
+    if train.needs_sampling and not samples_per_prompt:
+        raise UserError(
+            "This script trains on prompts, so it has to tell runtime.begin its samples_per_prompt. "
+            "CHANGELOG.md shows the lines that a copy of an earlier release's script needs."
+        )
+    rows_per_step = config.batch_size // max(samples_per_prompt, 1)
+    batches = _batches.Batches(train, rows_per_step, config.seed, config.epochs, config.max_steps, always_full)
+    run = TrainingRun(
+        algorithm,
+        config,
+        config.run,
+        config.weights,
+        batches,
+        evals,
+        workers,
+        plan or models.Plan(),
+        samples_per_prompt,
+        server,
+        user_code,
     )
-    run = TrainingRun(algorithm, config, config.run, config.weights, batches, evals, workers, replace(implied, **plan))
-    torch.manual_seed(config.seed)  # for any new weights
+    torch.manual_seed(config.seed)
     return run
-
-
-def _calling_script(algorithm: str) -> _run_json.Script:
-    """The file that makes the run. A notebook has none, and goes by the algorithm's name."""
-    files = (Path(frame.filename).resolve() for frame in inspect.stack(context=0))
-    script = next(file for file in files if file.parent != Path(__file__).resolve().parent)
-    if script.is_file():
-        return _run_json.Script(script.stem, script.read_bytes())
-    return _run_json.Script(algorithm, None)

@@ -1,5 +1,6 @@
 """run.json: what a run is, and whether --resume continues the same one."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -11,31 +12,40 @@ import shlex
 import sys
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from plainrlhf import _migrations, console, data
+from plainrlhf import _migrations, console, data, models
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _safe_writes
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._flags import Flags
 from plainrlhf.runtime._overwriting import Json
 
-_Config = TypeVar("_Config")
 _LIBRARIES = ("torch", "transformers", "datasets", "accelerate", "peft")
-# Flags that may differ on --resume. The data is compared by content, and the length as a number of steps.
-_FREE_FLAGS = {"output_dir", "resume", "save_every", "keep_checkpoints", "track", "push_to_hub", "hub_public"}
-_FREE_FLAGS |= {"dataset", "eval_dataset", "eval_split", "eval_every", "epochs", "max_steps", "merge_lora"}
-_FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "fsdp", "trust_remote_code"}
-_FREE_FLAGS |= {"torch_compile", "plain_kernels", "template_date", "encoding", "columns", "row_fn"}
-_FREE_FLAGS |= {"reward_timeout", "env_timeout", "keep_best", "num_samples", "sample_tokens", "tensorboard"}
-_FREE_FLAGS |= {"adapter_only", "hub_replace", "vllm_url", "vllm_sync_dir", "vllm_timeout"}
+_LENGTH_FLAGS = {"epochs", "max_steps"}  # these are compared as a number of steps
 _ADVICE = "Repeat the first command, or choose another --output-dir."
 _version = functools.cache(importlib.metadata.version)
+
+
+class _HasRunFlags(Protocol):
+    run: Flags
+
+
+_Config = TypeVar("_Config", bound=_HasRunFlags)
 
 
 class Script(NamedTuple):
     name: str
     source: bytes | None
+
+
+def script_of(config: object, algorithm: str) -> Script:
+    """The file that defines the config's class. A notebook has no file, and goes by the algorithm's name."""
+    module = sys.modules.get(type(config).__module__)
+    path = Path(getattr(module, "__file__", None) or "").resolve()
+    if path.is_file():
+        return Script(path.stem, path.read_bytes())
+    return Script(algorithm, None)
 
 
 def _as_stored(value: object) -> object:
@@ -51,16 +61,14 @@ def _as_stored(value: object) -> object:
     return json.loads(json.dumps(value, default=spell))
 
 
-def automatic_defaults(config: Any) -> dict[str, float]:
-    """The flags whose default is `console.AUTO`, where they have the value that it stands for."""
-    names = [name for name in vars(config) if getattr(type(config), name, None) is console.AUTO]
-    filled_in = {name: getattr(dataclasses.replace(config, **{name: console.AUTO}), name) for name in names}
-    return {name: value for name, value in filled_in.items() if value == getattr(config, name)}
+def automatic_flags(config: object) -> dict[str, console.Automatic]:
+    """The flags that the script decided by itself."""
+    return {name: value for name, value in console.flags(config).items() if isinstance(value, console.Automatic)}
 
 
 def _at_default(config: object) -> list[str]:
-    fixed = [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
-    return [*fixed, *automatic_defaults(config)]
+    """The script's own hyperparameters that have their default values."""
+    return [name for name, value in vars(config).items() if getattr(type(config), name, ...) == value]
 
 
 def read(folder: Path) -> Json | None:
@@ -81,27 +89,50 @@ def earlier(folder: Path) -> Json | None:
     return None
 
 
-def with_earlier_defaults(config: _Config, flags: Flags | None = None) -> _Config:
+def with_earlier_defaults(config: _Config) -> _Config:
     """The config of a resumed run as it started, even if a default has changed since. Otherwise `config` itself."""
-    flags = flags or vars(config)["run"]
+    flags = config.run
     folder = Path(flags.output_dir or "").expanduser()
     if not (flags.resume and flags.output_dir and (record := earlier(folder))):
         return config
+    kept = _earlier_hyperparameters(config, record)
+    for name, part in vars(config).items():
+        if isinstance(part, data.Flags):
+            day = part.template_date or record.get("template_date")
+            kept[name] = dataclasses.replace(part, template_date=day)
+        elif isinstance(part, models.Flags):
+            kept[name] = dataclasses.replace(part, lora_token_ids=_earlier_token_ids(folder))
+    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
+
+
+def _earlier_hyperparameters(config: object, record: Json) -> dict[str, Any]:
+    """The stored values of the flags that the user has left to the script, then and now."""
     stored = record["flags"]
-    kept = {name: stored[name] for name in stored if getattr(config, name, None) is console.AUTO}
-    for name in sorted(set(record["at_default"]).intersection(_at_default(config)) - _FREE_FLAGS):
+    kept: dict[str, Any] = {}
+    for name, value in vars(config).items():
+        is_left_to_script = value is console.AUTO or isinstance(value, console.Automatic)
+        if is_left_to_script and name in record["automatic"]:
+            kept[name] = console.Automatic(stored[name], "as it was decided when this run started")
+        elif is_left_to_script and name in stored:
+            kept[name] = stored[name]
+
+    free = console.with_trait(type(config), console.FREE_ON_RESUME) | _LENGTH_FLAGS
+    for name in sorted(set(record["at_default"]).intersection(_at_default(config)) - free):
         default = getattr(config, name)
         if stored[name] != _as_stored(default):
             console.say(f"--resume: {console.flag_name(name)} stays {stored[name]}, the default when this run started.")
             kept[name] = stored[name]
             if isinstance(default, tuple | Path) and stored[name] is not None:  # JSON has neither
                 kept[name] = type(default)(stored[name])
+    return kept
 
-    for name, part in vars(config).items():
-        if isinstance(part, data.Flags):
-            day = part.template_date or record.get("template_date")
-            kept[name] = dataclasses.replace(part, template_date=day)
-    return dataclasses.replace(config, **kept)  # type: ignore[type-var]
+
+def _earlier_token_ids(folder: Path) -> list[int] | None:
+    """The tokens whose embedding rows the run's adapter trains. None if it has no adapter."""
+    for checkpoint in reversed(_safe_writes.checkpoints(folder)):
+        with contextlib.suppress(OSError, ValueError):  # an older checkpoint may still be whole
+            return models.trained_rows(checkpoint)
+    return None
 
 
 def describe(algorithm: str, script: Script, config: object, batches: Batches, evals: dict[str, data.Dataset]) -> Json:
@@ -117,6 +148,9 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
         "folder": os.getcwd(),
         "flags": _as_stored(console.flags(config)),
         "at_default": _at_default(config),
+        "automatic": list(automatic_flags(config)),
+        "paths": sorted(console.with_trait(type(config), console.PATH)),
+        "free_on_resume": sorted(console.with_trait(type(config), console.FREE_ON_RESUME)),
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
         "eval_data": [each.fingerprint for each in evals.values()],
@@ -160,21 +194,32 @@ def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_s
         raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
     before = earlier["flags"]
     changed = _changed_flags(earlier, record)
+    if not changed & _LENGTH_FLAGS:  # the length stays, even if today's reader keeps other rows
+        record["total_steps"] = earlier["total_steps"]
+    grows = record["total_steps"] > earlier["total_steps"]
+    free = {*record["free_on_resume"], *_LENGTH_FLAGS}
+    if grows:  # what was decided automatically was decided for the shorter run
+        free.update(earlier["automatic"])
     changes = [
         f"{console.flag_name(name)} was {before[name]} and is now {record['flags'][name]}"
-        for name in sorted(changed - _FREE_FLAGS)
+        for name in sorted(changed - free)
     ]
     is_read_anew = earlier.get("release") != record["release"] and "dataset" not in changed
     if not is_same_data and not is_read_anew:
         changes.append(f"the data in --dataset {dataset}, or its tokens, changed")
-    if not changed & {"epochs", "max_steps"}:  # even if today's reader keeps other rows
-        record["total_steps"] = earlier["total_steps"]
     if record["total_steps"] < earlier["total_steps"]:
         changes.append(
             f"--max-steps or --epochs gave {earlier['total_steps']} steps and now gives {record['total_steps']}"
         )
     if changes:
         raise UserError(f"--resume: {'; '.join(changes)}. {_ADVICE}")
+    if grows:
+        for name in record["automatic"]:
+            flag = console.flag_name(name)
+            console.say(
+                f"--resume: {flag} stays {before[name]:g}, which was decided for a run of {earlier['total_steps']} "
+                f"steps. To change it for the steps to come, add {flag} with a value."
+            )
     if not is_same_data:
         console.warn(
             f"--resume: {dataset} gives other tokens or held-out rows than in the release that began this run. "
@@ -190,7 +235,7 @@ def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_s
 
 
 def check_same_inputs(earlier: dict[str, str], now: dict[str, str]) -> None:
-    """Both are `workers.inputs`. A changed reward function gets a warning, and changed weights are refused."""
+    """Refuse models whose weights have changed, and warn of changed code. Both arguments hold fingerprints."""
     changed = [name for name, fingerprint in now.items() if earlier.get(name, fingerprint) != fingerprint]
     if weights := [name for name in changed if not name.endswith(".py")]:
         raise UserError(

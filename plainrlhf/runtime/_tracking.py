@@ -29,7 +29,7 @@ class Tracker:
                 id=record["id"],
                 name=folder.name,
                 dir=folder,
-                config=_model_card.shown(record["flags"]),
+                config=_model_card.shown(record),
                 resume="allow",
                 settings=wandb.Settings(**_NOTHING_ELSE),
             )

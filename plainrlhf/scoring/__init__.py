@@ -1,6 +1,6 @@
 """Rewards for sampled responses: a reward model, the user's functions, or a weighted sum of them.
 
-    rewards = scoring.Rewards(flags, model_flags, tokenizer, workers)
+    rewards = scoring.Rewards(flags, model_flags, tokenizer, workers, functions, common.collate)
     scores, each_reward = rewards(prompts, responses)    # (N,), NaN where no reward applies; and each by name
 
 A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` check what comes from a user's own code.

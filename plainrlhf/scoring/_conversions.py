@@ -1,5 +1,6 @@
 """Scores and episodes from a user's code, in whatever form it made them, checked and brought to ours."""
 
+import enum
 import math
 import numbers
 from collections.abc import Sequence
@@ -13,8 +14,16 @@ from plainrlhf.parallel import Workers
 from plainrlhf.records import Tokens
 
 Ids = list[int] | Tensor
-FAILED = "the reward failed"  # in the place of a score: the episode is left out, whatever other rewards give it
 _LARGEST = torch.finfo(torch.float32).max
+
+
+class _Failure(enum.Enum):
+    """A member of an enum stays itself when it is pickled or copied, as it is by a process pool or a cache."""
+
+    FAILED = "the reward failed"
+
+
+FAILED = _Failure.FAILED  # in the place of a score, it leaves the episode out, whatever other rewards give
 
 
 def brief(value: object) -> str:
@@ -22,14 +31,20 @@ def brief(value: object) -> str:
     return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else f"{value!r:.60}"
 
 
-def as_scores(values: Any, count: int, allow_none: bool = False) -> Tensor:
-    """Numbers or one-element tensors from any device, as (count,) on the CPU. Where allowed, None is NaN."""
+def as_scores(values: Any, count: int, allow_none: bool = False, failed: float = math.nan) -> Tensor:
+    """Numbers or one-element tensors from any device, as (count,) on the CPU.
+
+    `FAILED` becomes `failed`. With `allow_none`, None and NaN are taken too, as NaN.
+    """
     if isinstance(values, str | dict) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
         found = f"the shape {tuple(values.shape)}" if hasattr(values, "shape") else repr(values)[:60]
         raise ValueError(f"scores must be a list or a 1-d tensor with a number for each response, not {found}")
     if len(values) != count:
         raise ValueError(f"got {len(values)} scores for {count} responses")
-    return torch.tensor([as_score(value, f"scores[{index}]", allow_none) for index, value in enumerate(values)])
+    scores = []
+    for index, value in enumerate(values):
+        scores.append(failed if value is FAILED else as_score(value, f"scores[{index}]", allow_none))
+    return torch.tensor(scores)
 
 
 def as_score(value: Any, name: str, allow_none: bool) -> float:
@@ -37,8 +52,6 @@ def as_score(value: Any, name: str, allow_none: bool) -> float:
         if len(value.shape) > 1 or math.prod(value.shape) != 1:
             raise ValueError(f"{name} has the shape {tuple(value.shape)}, and must be a single number")
         value = value.item()
-    if allow_none and value is FAILED:
-        return -math.inf
     if allow_none and (value is None or value != value):
         return math.nan
     if not isinstance(value, numbers.Real) or not -_LARGEST <= cast(float, value) <= _LARGEST:

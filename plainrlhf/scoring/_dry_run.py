@@ -6,7 +6,7 @@ import io
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
 from plainrlhf.scoring import _rewards
 from plainrlhf.scoring._environments import Environments
-from plainrlhf.scoring._functions import Functions
+from plainrlhf.scoring._functions import Flags, Functions
 
 _ROWS = 4
 _OURS = {"prompts", "prompt_texts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
@@ -28,17 +28,17 @@ _YOURS = "--try-answer"
 Score = Callable[[list[list[int]]], Tensor]  # from one row's responses to their scores: (rewards, responses)
 
 
-def load_functions(config: Any, train: data.Dataset, evals: dict[str, data.Dataset], workers: Workers) -> Functions:
-    """The reward functions that a script's flags name, imported and checked against the data."""
-    functions = Functions(config.rewards, workers)
-    check(
-        functions,
-        [train, *evals.values()],
-        workers,
-        config.run.dry_run,
-        getattr(config, "group_size", 1),
-        config.run.try_answer,
-    )
+def load_functions(
+    flags: Flags,
+    datasets: list[data.Dataset],
+    workers: Workers,
+    dry_run: bool,
+    try_answer: str | None,
+    group_size: int = 1,
+) -> Functions:
+    """Import the reward functions and check them against the data. A dry run also calls them on stock answers."""
+    functions = Functions(flags)
+    check(functions, datasets, workers, dry_run, group_size, try_answer)
     return functions
 
 

@@ -10,13 +10,13 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from plainrlhf import EXAMPLES, _seeding, chat, console, data
-from plainrlhf.console import Positive, StepError, UserError
+from plainrlhf.console import FREE_ON_RESUME, PATH, Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
 from plainrlhf.scoring._conversions import as_score, brief
@@ -32,9 +32,9 @@ _Result = TypeVar("_Result")
 class EnvironmentFlags:
     """The environment."""
 
-    env: str | None = None
+    env: Annotated[str | None, PATH] = None
     """A class, as FILE.py:CLASS, with reset(**row) and step(text). By default the game in examples/doors.py."""
-    env_timeout: Positive | None = None
+    env_timeout: Annotated[Positive | None, FREE_ON_RESUME] = None
     """Seconds that the environments may take for a turn. After that the run is saved and ends."""
 
 
@@ -56,7 +56,8 @@ class Environments:
         self._workers = workers
         self._calls = UserCalls()
         self._class: Any
-        self.label, self._class = self._calls.load("--env", [flags.env or _EXAMPLE], workers).popitem()
+        self.label, self._class = self._calls.load("--env", [flags.env or _EXAMPLE]).popitem()
+        self.fingerprints = self._calls.fingerprints
         if not all(callable(getattr(self._class, name, None)) for name in ("reset", "step")):
             raise UserError(f"{self.label} must be a class with the methods reset(**row) and step(text).")
         self.needs = required_by(self._class.reset) - {"self"}  # the columns

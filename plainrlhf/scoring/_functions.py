@@ -2,14 +2,14 @@
 
 import contextlib
 import inspect
+import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
-from plainrlhf.console import Positive, StepError, UserError
-from plainrlhf.parallel import Workers
+from plainrlhf.console import FREE_ON_RESUME, PATH, Positive, StepError, UserError
 from plainrlhf.records import Columns
 from plainrlhf.scoring._conversions import as_scores
 from plainrlhf.scoring._time_limit import TimeLimit
@@ -20,7 +20,7 @@ from plainrlhf.scoring._user_calls import UserCalls, blaming, required_by, wante
 class Flags:
     """Where rewards come from. Give a model, functions or both."""
 
-    reward_model: str | None = None
+    reward_model: Annotated[str | None, PATH] = None
     """The output of reward.py, or any sequence classifier."""
     reward_label: str | None = None
     """The label whose logit is the reward, for a classifier with several."""
@@ -28,18 +28,18 @@ class Flags:
     """Take the model's probability of the label instead of its logit, so that no answer can earn more than 1."""
     reward_input: Literal["pair", "joined"] | None = None
     """Give the model the prompt and the answer as two texts or one. Two if it is another's encoder with one label."""
-    reward_fn: list[str] = field(default_factory=list)
+    reward_fn: Annotated[list[str], PATH] = field(default_factory=list)
     """Functions, as FILE.py:NAME. Each gets prompts, completions, completion_ids and the other columns by keyword."""
     reward_weights: list[float] = field(default_factory=list)
     """A weight for the model, if there is one, and then for each function. 1 each by default."""
-    reward_timeout: Positive | None = None
+    reward_timeout: Annotated[Positive | None, FREE_ON_RESUME] = None
     """Seconds that the functions may take for a batch. After that the run is saved and ends."""
 
 
 class Functions:
     """Checks the flags, and imports the functions."""
 
-    def __init__(self, flags: Flags, workers: Workers) -> None:
+    def __init__(self, flags: Flags) -> None:
         names = [spec.rpartition(":")[2] for spec in flags.reward_fn]
         if flags.reward_model:
             names.insert(0, "model")
@@ -57,7 +57,8 @@ class Functions:
         self.columns: set[str] = set()  # that they need, and get even from a batch whose rows all lack one
         self._timeout = flags.reward_timeout
         self._calls = UserCalls()
-        self._functions = self._calls.load("--reward-fn", flags.reward_fn, workers)
+        self._functions = self._calls.load("--reward-fn", flags.reward_fn)
+        self.fingerprints = self._calls.fingerprints
 
     def ask_for(self, name: str) -> bool:
         """Does any of them have a parameter of this name?"""
@@ -68,7 +69,10 @@ class Functions:
         return {label: required_by(function) for label, function in self._functions.items()}
 
     def __call__(self, arguments: Columns, count: int) -> list[Tensor]:
-        """Each function's scores. Plain ones run in turn on this thread, and async ones then side by side."""
+        """Each function's scores, with NaN where it does not apply and -inf where it failed.
+
+        Plain functions run in turn on this thread, and async ones then run side by side.
+        """
         if not self._functions:
             return []
         results = {}
@@ -87,7 +91,7 @@ class Functions:
         answers = []
         for label, values in results.items():
             try:
-                answers.append(as_scores(values, count, allow_none=True))
+                answers.append(as_scores(values, count, allow_none=True, failed=-math.inf))
             except ValueError as error:
                 raise StepError(f"{label}: {error}.") from None
         return answers

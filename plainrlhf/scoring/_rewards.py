@@ -46,13 +46,13 @@ class Rewards:
         model_flags: models.Flags,
         tokenizer: Tokenizer,
         workers: Workers,
-        functions: Functions | None = None,
-        collate: Callable[[Sequence[Tokens], int], Batch] = Batch.of,
+        functions: Functions | None,
+        collate: Callable[[Sequence[Tokens], int], Batch],
     ) -> None:
         self.tokenizer = tokenizer
         self._workers = workers
         self._collate = collate
-        self._functions = functions or Functions(flags, workers)
+        self._functions = functions or Functions(flags)
         self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
         self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self.names))
         self._extras: list[tuple[list[int], Columns]] = []  # of the last batch's responses

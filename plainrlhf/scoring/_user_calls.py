@@ -16,7 +16,6 @@ import torch
 from plainrlhf import console
 from plainrlhf._user_code import Importer
 from plainrlhf.console import StepError, UserError
-from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns
 from plainrlhf.scoring._time_limit import Interrupted, TimeLimit
 
@@ -24,9 +23,10 @@ from plainrlhf.scoring._time_limit import Interrupted, TimeLimit
 class UserCalls:
     def __init__(self) -> None:
         self._folder = os.getcwd()
+        self.fingerprints: dict[str, str] = {}  # of the files that have been imported, so that a resume notices an edit
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def load(self, flag: str, specs: list[str], workers: Workers) -> dict[str, Callable[..., Any]]:
+    def load(self, flag: str, specs: list[str]) -> dict[str, Callable[..., Any]]:
         """What each FILE.py:NAME names, under the label that messages give it."""
         importer = Importer()
         loaded = {}
@@ -40,7 +40,7 @@ class UserCalls:
                 raise
             except (Exception, SystemExit):
                 raise _failure(f"{label} raised the exception above when it was imported.") from None
-        workers.inputs |= importer.fingerprints()
+        self.fingerprints |= importer.fingerprints()
         return loaded
 
     def start(self, awaitable: Awaitable[object]) -> concurrent.futures.Future[object]:

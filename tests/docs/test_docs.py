@@ -22,6 +22,7 @@ SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 def test_flags_tests_functions_and_links_exist(page):
     prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
     flags = {console.flag_name(name) for script in SCRIPTS.values() for name in console.flags(script.Config())}
+    flags |= {flag.replace("--", "--no-") for flag in flags}
     assert set(re.findall(r"`(--[a-z0-9-]+)", prose)) <= flags | {"--help", "--config"} | OF_OTHER_COMMANDS
     tests = "".join(path.read_text() for path in (kit.ROOT / "tests").rglob("test_*.py"))
     assert all(f"def {name}(" in tests for name in re.findall(r"`(test_\w+)`", prose))

@@ -294,7 +294,7 @@ def test_the_processes_wait_for_hours(monkeypatch):
 def test_the_tokens_that_decide_on_compiling_are_those_that_are_trained(script, flags, tokens, monkeypatch):
     planned = []
     monkeypatch.setattr(
-        models._fast_path_checks.Probe, "compile_layers", lambda probe: planned.append(probe._workers.planned_tokens)
+        models._fast_path_checks.Probe, "compile_layers", lambda probe: planned.append(probe._workload.tokens)
     )
     kit.train(script, dataset=[{"prompt": "~" * 10, "chosen": "##", "rejected": "%%"}] * 4, **flags)
     assert planned == [2 * tokens]
@@ -305,5 +305,5 @@ def test_a_long_run_is_compiled(operations, compiles, on):
     with on("H100"):
         workers = parallel.Workers(parallel.Flags())
         policy = models.load_policy(models.Flags(kit.tiny()), kit.data.load_tokenizer(kit.tiny()), workers)
-        workers.planned_tokens = operations / 6 / sum(weight.numel() for weight in policy.parameters())
-        assert workers.prepare(policy).is_compiled == compiles
+        tokens = operations / 6 / sum(weight.numel() for weight in policy.parameters())
+        assert workers.prepare(policy, parallel.Workload(tokens)).is_compiled == compiles

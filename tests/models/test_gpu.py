@@ -63,8 +63,7 @@ def test_no_fast_path_is_turned_down(name, is_frozen, capsys):
     workers = parallel.Workers(parallel.Flags(torch_compile="on"))
     if not models._fast_path_checks.has_flash_attention(workers.device, workers.compute_dtype):
         pytest.skip("needs bf16 and FlashAttention")
-    workers.planned_decode_steps = 1
     policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
-    policy = workers.prepare(models.frozen_copy(policy) if is_frozen else policy)
+    policy = workers.prepare(models.frozen_copy(policy) if is_frozen else policy, parallel.Workload(decode_steps=1))
     policy(common.collate([common.Tokens.join([5, 6], [7, 8, 9])]))
     assert "slower" not in capsys.readouterr().out and policy.is_compiled and policy.sampler == "graphs"

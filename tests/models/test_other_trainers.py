@@ -54,7 +54,7 @@ def test_a_reward_model_from_trl_gives_the_scores_that_trl_gave(options, rows, l
 
     workers = parallel.Workers(parallel.Flags())
     tokenizer = data.load_tokenizer(kit.tiny())
-    rewards = scoring.Rewards(scoring.Flags("theirs"), models.Flags(), tokenizer, workers)
+    rewards = scoring.Rewards(scoring.Flags("theirs"), models.Flags(), tokenizer, workers, None, common.collate)
     texts = [row["chosen"] if isinstance(row["chosen"], str) else row["chosen"][0]["content"] for row in rows]
     scores, _ = rewards([Prompt([5], row["prompt"]) for row in rows], [tokenizer.hf.encode(text) for text in texts])
     torch.testing.assert_close(scores, chosen, atol=1e-5, rtol=0)

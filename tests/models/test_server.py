@@ -54,7 +54,7 @@ def test_a_group_is_a_request_and_weights_go_over_only_when_they_have_changed():
         ("gives raw log-probs", {}, "other options.*--logprobs-mode processed_logprobs"),
         ("has a limit", {}, "cut a response short"),
         ("", {"lora_rank": 2, "chat": True}, "no adapter with embedding rows"),
-        ("", {"top_p": 0.9}, "--top-p does not go with"),
+        ("", {"top_p": 0.9}, "does not go with --top-p"),
     ],
 )
 def test_a_server_that_would_mislead_is_refused_before_training(fault, flags, message):
@@ -86,7 +86,7 @@ def test_a_server_that_fails_leaves_the_last_whole_step(fault, monkeypatch):
 
         def fail(run):
             server.faults.add(fault)
-            run._workers.server._flags.vllm_timeout = 0.1
+            run.server.flags.vllm_timeout = 0.1
 
         monkeypatch.setattr(runtime.TrainingRun, "stop_requested", fail)
         with pytest.raises(UserError, match="no usable answer"):
@@ -115,7 +115,7 @@ def test_the_correction_on_paper(script):
 
 
 def test_the_correction_takes_back_most_of_what_a_sampler_that_is_off_loses(monkeypatch):
-    def hot(policy, workers, prompts, max_new_tokens, *unused, real=models.sample_episodes):
+    def hot(policy, workers, prompts, max_new_tokens, *unused, real=models.sample_episodes, **named):
         return real(policy, workers, prompts, max_new_tokens, temperature=1.6)
 
     monkeypatch.setattr(models, "sample_episodes", hot)

@@ -19,7 +19,7 @@ def test_draws_follow_transformers_nucleus_and_keep_the_whole_distributions_logp
     policy, stock = kit.load_policy(kit.tiny()), kit.stock(kit.tiny())
     policy.sampler = sampler
     draws = (torch.arange(1000) + 0.5)[:, None].repeat(1, 2) / 1000
-    tokens, logprobs = policy.generate([PROMPT] * 1000, draws, models.Sampling(0.3, top_p=0.5))
+    tokens, logprobs = policy.generate([PROMPT] * 1000, draws, models.Sampling(0.3, models.nucleus(0.5)))
     expected = nucleus(stock, PROMPT, 0.3, 0.5)
     torch.testing.assert_close(tokens[:, 0].bincount(minlength=420) / 1000, expected, atol=1.1e-3, rtol=0)
     assert not expected[tokens[:, 0]].eq(0).any()
@@ -33,7 +33,7 @@ def test_with_the_tail_the_estimate_has_the_exact_kl_as_its_mean():
     batch = common.collate([common.Tokens.join(PROMPT, [token]) for token in range(420)])
     with torch.no_grad():
         ours, theirs = (each(batch, 0.7)[:, 0] for each in (policy, reference))
-    tail = models.tail_kl(policy, reference, parallel.Workers(parallel.Flags()), batch, 0.7, 0.4)[:, 0]
+    tail = models.tail_kl(policy, reference, parallel.Workers(parallel.Flags()), batch, 0.7, models.nucleus(0.4))[:, 0]
     drawn, exact = nucleus(kit.stock(kit.tiny()), PROMPT, 0.7, 0.4), ours.exp() @ (ours - theirs)
     assert drawn @ (ours - theirs + tail) == pytest.approx(exact.item(), abs=1e-4)
     assert abs(drawn @ (ours - theirs) - exact) > 0.02
@@ -42,7 +42,9 @@ def test_with_the_tail_the_estimate_has_the_exact_kl_as_its_mean():
 @pytest.mark.parametrize("script", ["ppo", "grpo"])
 def test_with_one_token_to_draw_a_scripts_kl_is_exact(script, monkeypatch):
     drawn, sample = [], models.sample_episodes
-    monkeypatch.setattr(models, "sample_episodes", lambda *arguments: drawn.append(sample(*arguments)) or drawn[-1])
+    monkeypatch.setattr(
+        models, "sample_episodes", lambda *given, **named: drawn.append(sample(*given, **named)) or drawn[-1]
+    )
     flags = {"top_p": 1e-6, "dataset": kit.PAIRS[:1], "eval_dataset": "rows.jsonl", "save_every": 1, "eval_every": 1}
     metrics = kit.train(script, weight_decay=100, kl_coef=0.1, **flags)  # which moves it, though all samples are alike
     ids = torch.tensor([kit.make_tokenizer().encode(kit.PAIRS[0]["prompt"]) + drawn[2][0].answer])

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import common
 from plainrlhf import data, models, parallel, scoring
 from plainrlhf.models import _packing
 from plainrlhf.records import Prompt
@@ -138,7 +139,9 @@ def test_a_cross_encoder_reads_a_pair():
     tokenizer = data.load_tokenizer(kit.tiny())
     asked = [Prompt([5], [{"role": "user", "content": question}])], [tokenizer.hf.encode(answer)]
     as_pair, joined = (
-        scoring.Rewards(flags, models.Flags(), tokenizer, parallel.Workers(parallel.Flags()))(*asked)[0].item()
+        scoring.Rewards(flags, models.Flags(), tokenizer, parallel.Workers(parallel.Flags()), None, common.collate)(
+            *asked
+        )[0].item()
         for flags in (scoring.Flags(name), scoring.Flags(name, reward_input="joined"))
     )
     inputs = transformers.AutoTokenizer.from_pretrained(name)(question, answer, return_tensors="pt")

@@ -90,8 +90,8 @@ def test_the_answer_key_is_within_two_points_of_our_own_sampler(lora_rank):
 
 
 def test_the_correction_takes_back_most_of_what_a_server_that_is_off_loses(monkeypatch):
-    def hot(policy, workers, prompts, max_new_tokens, *unused, real=models.sample_episodes):
-        return real(policy, workers, prompts, max_new_tokens, temperature=1.6)
+    def hot(policy, workers, prompts, max_new_tokens, *unused, real=models.sample_episodes, **named):
+        return real(policy, workers, prompts, max_new_tokens, temperature=1.6, **named)
 
     monkeypatch.setattr(models, "sample_episodes", hot)
     uncorrected = kit.edited("grpo", "trusting", ("return not self.server.vllm_url", "return True"))

@@ -303,7 +303,9 @@ def test_records_in_the_state_come_back_and_anything_else_is_refused_in_its_step
 def rewards_from(*specs):
     tokenizer = models.load_tokenizer(models.Flags(kit.tiny()))
     workers = parallel.Workers(parallel.Flags())
-    rewards = scoring.Rewards(scoring.Flags(reward_fn=list(specs)), models.Flags(), tokenizer, workers)
+    rewards = scoring.Rewards(
+        scoring.Flags(reward_fn=list(specs)), models.Flags(), tokenizer, workers, None, common.collate
+    )
     return lambda: rewards([common.Prompt([5], "a")], [[6]])[0].item()
 
 

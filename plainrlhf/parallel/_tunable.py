@@ -1,0 +1,42 @@
+"""What `Workers` needs to know of a language model. Any other module, such as a value head, needs none of it."""
+
+from __future__ import annotations
+
+import abc
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+if TYPE_CHECKING:
+    from plainrlhf.parallel._workers import Workers
+
+
+class Workload(NamedTuple):
+    """How much a run will compute, at most. Only a long run repays the time that compiling takes."""
+
+    tokens: float = 0.0  # that go through the trained model
+    decode_steps: int = 0  # of the sampler
+
+
+class TunableModel(nn.Module, abc.ABC):
+    """A model that has fast paths, computes under autocast, and can estimate its own memory."""
+
+    entry_points: tuple[str, ...] = ("choose_paths",)  # FSDP gathers the weights for these methods, as for `forward`
+    is_sharded = False
+
+    @abc.abstractmethod
+    def choose_paths(self, workers: Workers, workload: Workload) -> None:
+        """Try the fast paths on the device that the model is on, and take those that work."""
+
+    @property
+    @abc.abstractmethod
+    def is_packing(self) -> bool:
+        """True if a batch goes through the model as one row without padding."""
+
+    @abc.abstractmethod
+    def layers(self) -> list[nn.Module]:
+        """The transformer's blocks, which are sharded and compiled one by one."""
+
+    @abc.abstractmethod
+    def pass_bytes(self, tokens: int, has_copies: bool) -> float:
+        """An estimate of the memory that a forward and a backward pass over so many tokens hold."""
