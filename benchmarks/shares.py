@@ -4,6 +4,7 @@ python benchmarks/shares.py table
 python benchmarks/shares.py table --scripts grpo --flags='--advantage-scale std'
 python benchmarks/shares.py table --scripts grpo dpo --trl
 python benchmarks/shares.py long-answers --flags='--gae-lambda 0.95'
+python benchmarks/shares.py long-answers --separate-critic
 """
 
 import contextlib
@@ -120,8 +121,11 @@ def share_on_long_answers(folder: Path, length: int) -> float:
     return float(gain / possible_gain)
 
 
-def long_answers(length: int = 96, flags: str = "") -> None:
-    """PPO where only an answer's first token earns a score, which it gets after its last."""
+def long_answers(length: int = 96, flags: str = "", separate_critic: bool = False, script: str = "ppo") -> None:
+    """PPO where only an answer's first token earns a score, which it gets after its last.
+
+    A separate critic starts from the policy's weights, and its goal is a share of 85%. `script` may name a copy.
+    """
 
     def measure(folder: Path, seed: int) -> float:
         words = answer_key.prepare(answer_key.Table("ppo", "letters"), folder, seed)
@@ -133,10 +137,13 @@ def long_answers(length: int = 96, flags: str = "") -> None:
         model.save_pretrained(folder / "start")
         words[words.index("--reward-fn") + 1] = f"{__file__}:starts_with_prompt"
         own = f"--max-new-tokens {length} --batch-size 32 --max-steps 100 --learning-rate 3e-4 {flags}"
-        train("ppo", [*words, *own.split()])
+        if separate_critic:
+            words += ["--value-model", str(folder / "start")]
+        train(script, [*words, *own.split()])
         return share_on_long_answers(folder, length)
 
-    print(f"| ppo {flags} | {over_seeds(measure)} |", flush=True)
+    critic = "a separate critic" if separate_critic else "a head"
+    print(f"| {script} {flags} | {critic} | {over_seeds(measure)} |", flush=True)
 
 
 if __name__ == "__main__":

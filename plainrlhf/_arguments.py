@@ -192,7 +192,8 @@ def _converted(value: object, hint: Any, label: str) -> object:
     if isinstance(hint, enum.EnumType) and value in hint.__members__:  # tyro knows a member by its name
         return hint[str(value)]
     try:
-        return pydantic.TypeAdapter(hint, config={"coerce_numbers_to_str": True}).validate_python(value)
+        adapter = pydantic.TypeAdapter(hint, config={"coerce_numbers_to_str": True})
+        return adapter.validate_python(value, strict=isinstance(value, bool))  # or `true` would pass for the number 1
     except pydantic.ValidationError as error:
         raise UserError(f"{label} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
 

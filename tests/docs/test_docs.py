@@ -12,7 +12,7 @@ import torch
 from manual import PAGES, PATHS, blocks
 
 import common
-from plainrlhf import cli, console
+from plainrlhf import cli, console, parallel
 
 OF_OTHER_COMMANDS = {"--layout", "--vllm", "--api-key", "--gpu-memory-utilization"}
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
@@ -100,7 +100,18 @@ def test_every_call_that_a_script_makes_is_explained():
 
 
 def test_the_plain_twin_of_a_policy_call_gives_the_same():
-    (code,) = blocks("modify.md", "python")
+    code, _ = blocks("modify.md", "python")
     batch = common.collate([common.Tokens.join([5, 6], [7, 8, 9]), common.Tokens.join([5], [6])])
     exec(code, names := {"model": kit.stock(kit.tiny()), "batch": batch})
     torch.testing.assert_close(kit.load_policy(kit.tiny())(batch)[batch.answer_mask], names["logprobs"])
+
+
+def test_the_manual_gives_each_rows_own_states_and_attention():
+    _, code = blocks("modify.md", "python")
+    batch = common.collate([common.Tokens.join([5, 6], [7, 8, 9]), common.Tokens.join([5, 6], [6])])
+    workers = parallel.Workers(parallel.Flags())
+    exec(code, names := {"policy": kit.load_policy(kit.tiny()), "batch": batch, "workers": workers})
+    stock = kit.stock(kit.tiny(), attn_implementation="eager")
+    alone = stock(torch.tensor([[5, 6, 6]]), output_hidden_states=True, output_attentions=True)
+    torch.testing.assert_close(names["states"][1, :3], alone.hidden_states[-1][0])
+    torch.testing.assert_close(names["attention"][1, :, :3, :3], alone.attentions[-1][0])

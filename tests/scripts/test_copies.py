@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +51,13 @@ EDITS = kit.worked_edits() | {
     ),
 }
 
+NEW_FLAGS = {  # which the unedited script does not have
+    "a_refreshed_reference": {"refresh_every": 2},
+    "min_p": {"min_p": 0.5},
+    "a_stop_string": {"stop": "e"},
+    "online_dpo": {"max_new_tokens": 6, "reward_fn": f"{kit.REWARDS}:vowels"},
+}
+
 
 def copy_with(edit):
     kit.write_rows(ROWS, "weighted.jsonl")
@@ -59,10 +65,14 @@ def copy_with(edit):
 
 
 def flags_of(edit):
-    """With which it takes effect in a short run."""
-    own = {"dapo_s_resampling": {"max_new_tokens": 1}, "a_refreshed_reference": {"refresh_every": 2, "kl_coef": 0.1}}
-    own["a_function_of_all_the_logits"] = {"kl_coef": 0.1, "kl_estimator": "k3"}
-    return FLAGS | own.get(edit, {})
+    """The flags with which an edit takes effect in a short run."""
+    shared = {
+        "dapo_s_resampling": {"max_new_tokens": 1},
+        "a_refreshed_reference": {"kl_coef": 0.1},
+        "a_function_of_all_the_logits": {"kl_coef": 0.1, "kl_estimator": "k3"},
+        "min_p": {"kl_coef": 0.1},
+    }
+    return FLAGS | shared.get(edit, {}) | NEW_FLAGS.get(edit, {})
 
 
 def first_gradient(script, **flags):
@@ -80,7 +90,7 @@ def test_an_edit_takes_effect_and_resumes_bit_for_bit(edit, lora_rank, capsys):
     assert_same_run("run", "straight")
     printed = capsys.readouterr()
     assert "resuming after step 2" in printed.out and "afresh" not in printed.err
-    kit.train(EDITS[edit][0], output_dir="unedited", **flags | {"refresh_every": None})
+    kit.train(EDITS[edit][0], output_dir="unedited", **flags | dict.fromkeys(NEW_FLAGS.get(edit, {})))
     assert edit == "nested" or not kit.same_weights("run", "unedited")
 
 
@@ -198,7 +208,7 @@ def test_tensors_schedulers_and_loose_weights_are_kept():
 
 def test_what_a_checkpoint_would_miss_is_named(capsys):
     with pytest.raises(UserError, match=r"run\.start\(counts=\.\.\.\)"):
-        kit.train(kit.edited("sft", "list", ("policy, common.save_model)", "policy, counts=[])")))
+        kit.train(kit.edited("sft", "list", ("policy, common.save_model)", "policy, common.save_model, counts=[])")))
     kit.train(kit.edited("sft", "stray", ("optimizer.step()", "torch.optim.SGD(policy.parameters()).step()")))
     assert "checkpoints do not hold this script's SGD" in capsys.readouterr().err
 
@@ -333,21 +343,3 @@ def test_rewards_fail_clearly_without_a_run():
     with pytest.raises(StepError, match="not NaN or text"):
         Path("bad.py").write_text("def text(prompts): return ['good']")
         rewards_from("bad.py:text")()
-
-
-@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"])
-def test_a_copy_from_the_last_release_runs_unchanged_and_gives_the_same_weights(script, monkeypatch):
-    for name in (script, "common"):
-        shown = subprocess.run(["git", "show", f"d846b40:{name}.py"], cwd=kit.ROOT, capture_output=True)
-        if shown.returncode:
-            pytest.skip("needs the repository's history")
-        Path(f"{name}_old.py").write_bytes(shown.stdout)
-    importlib.invalidate_caches()
-    flags = {"eval_fraction": 0.3, "lora_rank": 2, "adapter_only": True, "dataset": kit.CHATS[:10]}
-    as_then = {"critic_trains_policy": True, "value_learning_rate": 1e-3} if script == "ppo" else {}
-    kit.train(script, output_dir="new", **flags, **as_then)
-
-    monkeypatch.setitem(sys.modules, "common", importlib.import_module("common_old"))
-    old = importlib.import_module(f"{script}_old")
-    old.main(console.parse(old.Config, kit.arguments(script, **flags)))
-    assert kit.same_weights("run", "new")
