@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import re
+from typing import NamedTuple
 
 import tokenizers
 import transformers
@@ -32,6 +33,15 @@ _Located = tuple[list[int], list[Span]]  # a text's ids, and its answers in toke
 
 def _shared_length(*sequences: list[int]) -> int:
     return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]
+
+
+def _shared_ending(one: list[int], other: list[int]) -> int:
+    return _shared_length(one[::-1], other[::-1])
+
+
+class _Frame(NamedTuple):
+    opening: list[int]
+    ending: list[int]
 
 
 class Tokenizer:
@@ -122,7 +132,22 @@ class Tokenizer:
 
     def own_tokens(self, answer: list[int]) -> list[int]:
         """An answer without what its chat template puts into every answer, such as an empty think block."""
-        return answer
+        start = _shared_length(answer, self._answer_frame.opening)
+        end = len(answer) - _shared_ending(answer, self._answer_frame.ending)
+        return answer[start:end]
+
+    def _frame(self, for_scorer: bool) -> _Frame:
+        """The ids that the chat template puts around any answer: those that two unlike answers have in common."""
+        row = Row([USER], [[{"role": "assistant", "content": content}] for content in ("x", "7")])
+        try:
+            one, other = (tokens.answer for tokens in self.encode_answers(row, for_scorer))
+        except (UserError, Unusable):  # a missing or broken template only matters once a row needs it
+            return _Frame([], [])
+        return _Frame(one[: _shared_length(one, other)], one[len(one) - _shared_ending(one, other) :])
+
+    @functools.cached_property
+    def _answer_frame(self) -> _Frame:
+        return self._frame(for_scorer=False)
 
     # Changing it
 
@@ -159,6 +184,16 @@ class Tokenizer:
         """Let these end an answer too, in sampling and in the saved model."""
         self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
         self._study_template()
+
+    def use_as_reward_model(self, *, reads_pairs: bool, other_trainer_added_eos: bool) -> None:
+        """Say what only a reward model's weights and files tell: how another trainer wrote its texts.
+
+        `reads_pairs` is for a cross-encoder, which takes the prompt and the answer as two texts. A model that we
+        trained has a `format`, which decides whether plain text ends with an EOS token.
+        """
+        self.reads_pairs = reads_pairs
+        if self.format is None:
+            self.scores_after_eos = other_trainer_added_eos
 
     def use_distinct_pad(self) -> None:
         """Stock classifiers read the last token that is not the pad, so the pad must never end a text."""
@@ -198,7 +233,8 @@ class Tokenizer:
         controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
         self._control_ids = {added[token] for token in controls}
         self.chats = Chats(template, stops, sorted(controls), self.hf.eos_token or "")
-        vars(self).pop("_mender", None)
+        for cached in ("_mender", "_answer_frame"):
+            vars(self).pop(cached, None)
 
     # Rows to ids
 

@@ -150,7 +150,7 @@ def _message(raw: object, name: str) -> Message:
     content = raw.get("content", raw.get("value"))
     calls = raw.get("tool_calls") or raw.get("function_call")
     if isinstance(content, list):
-        content = "".join(_text_of_part(part, name) for part in content)
+        content = text_or_parts(content, name)
     if role == "function_call":  # ShareGPT's, whose text is the call
         calls = content
         content = ""
@@ -162,6 +162,13 @@ def _message(raw: object, name: str) -> Message:
     if weight(message) < 0:
         raise refusal(name, "has a message with a negative weight. Use 0 or 1.")
     return message
+
+
+def text_or_parts(value: object, name: str) -> str:
+    """Text, which may come as a list of parts, such as [{"type": "text", "text": "Be brief."}]."""
+    if isinstance(value, list):
+        return "".join(_text_of_part(part, name) for part in value)
+    return text(value, name)
 
 
 def _text_of_part(part: object, name: str) -> str:

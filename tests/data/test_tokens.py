@@ -1,7 +1,9 @@
 """Exactly which tokens are trained."""
 
 import functools
+import json
 import shutil
+from pathlib import Path
 
 import kit
 import pytest
@@ -9,7 +11,7 @@ import transformers
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from kit import EOS
-from samples import TEMPLATES, chat, model_with, tokenizer_with, trained
+from samples import TEMPLATES, chat, model_with, tokenizer_for, tokenizer_with, trained
 
 from plainrlhf.chat._row import Row
 from plainrlhf.console import UserError
@@ -179,3 +181,17 @@ def test_a_special_token_of_the_users_is_one_token_and_a_control_token_is_not():
     folder = kit.tiny(specials=("<|im_start|>", "<|im_end|>", "<|yes|>"))
     (pair,) = kit.load_pairs([{"prompt": "Q", "chosen": "<|yes|>", "rejected": "<|im_start|>"}], folder, chat=True)
     assert pair.chosen.answer == [3, 2] and 1 not in pair.rejected.answer
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "cohere2", "smollm2"])
+def test_an_answers_own_tokens_leave_out_the_templates(name):
+    tokenizer = tokenizer_for(name)
+    (tokens,) = tokenizer.encode_answers(Row(chat("Q"), [chat("Yes", first="assistant")]))
+    assert tokenizer.decode(tokenizer.own_tokens(tokens.answer)) == "Yes"
+
+
+@pytest.mark.parametrize(("words", "nll_weight"), [("", 0), ("It was the best of all, and so: ", 1)])
+def test_an_empty_think_block_does_not_make_near_copies(words, nll_weight):
+    rows = [{"prompt": f"Is {number} odd?", "chosen": f"{words}Yes", "rejected": f"{words}No"} for number in "1357"]
+    kit.train("dpo", model=model_with("qwen3"), dataset=rows, chat=True, max_steps=1)
+    assert json.loads(Path("run/run.json").read_text())["flags"]["nll_weight"] == nll_weight
