@@ -233,15 +233,17 @@ def build(
     critic: nn.Module
     if config.value_model:
         critic = models.load_critic(config.value_model, config.weights, tokenizer, workers)
-        critic_rate = 10 * config.learning_rate  # its targets move with the policy, so it has to learn faster
+        value_head = critic.core.score
         has_new_critic = not models.is_scorer(replace(config.weights, model=config.value_model))
+        critic_rate = 10 * config.learning_rate  # its targets move with the policy, so it has to learn faster
     else:
         hidden_size = policy.core.get_output_embeddings().weight.shape[1]
-        critic = nn.Linear(hidden_size, 1)
-        for parameter in critic.parameters():
-            nn.init.zeros_(parameter)  # a random head would fill the first advantages with noise
-        critic_rate = 1 / hidden_size  # Adam moves each weight by about the rate, and so a value by H times that
+        critic = value_head = nn.Linear(hidden_size, 1)
         has_new_critic = True
+        critic_rate = 1 / hidden_size  # Adam moves each weight by about the rate, and so a value by H times that
+    if has_new_critic:
+        for parameter in value_head.parameters():
+            nn.init.zeros_(parameter)  # a random head would fill the first advantages with noise
     if config.value_learning_rate is not None:
         critic_rate = config.value_learning_rate
 

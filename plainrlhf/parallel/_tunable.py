@@ -1,14 +1,9 @@
 """What `Workers` needs to know of a language model. Any other module, such as a value head, needs none of it."""
 
-from __future__ import annotations
-
 import abc
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
-
-if TYPE_CHECKING:
-    from plainrlhf.parallel._workers import Workers
 
 
 class Workload(NamedTuple):
@@ -25,8 +20,8 @@ class TunableModel(nn.Module, abc.ABC):
     is_sharded = False
 
     @abc.abstractmethod
-    def choose_paths(self, workers: Workers, workload: Workload) -> None:
-        """Try the fast paths on the device that the model is on, and take those that work."""
+    def choose_paths(self, workers: Any, workload: Workload) -> None:
+        """Try the fast paths on the device that the model is on, and take those that work. `Workers` calls this."""
 
     @property
     @abc.abstractmethod
