@@ -14,7 +14,8 @@ The script owns the loop, and each call does what its name says:
 
 docs/modify.md explains every call, and docs/runs.md what is promised.
 
-compare.py reads run folders with `model_in`, `metrics_of` and `record_of`, and writes to a `ReportFolder`.
+compare.py reads run folders with `model_in`, `metrics_of`, `record_of` and `trained_prompts`, and writes to a
+`ReportFolder`.
 """
 
 from plainrlhf.runtime._batches import Batches
@@ -23,7 +24,8 @@ from plainrlhf.runtime._flags import Flags
 from plainrlhf.runtime._health import eval_key, is_lower_better
 from plainrlhf.runtime._optimizers import OnShards, Optimizers, learning_rates
 from plainrlhf.runtime._outputs import merge
-from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of, trained_prompts
+from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of
 from plainrlhf.runtime._report_folder import ReportFolder
 from plainrlhf.runtime._run import TrainingRun, begin
 from plainrlhf.runtime._run_json import with_earlier_defaults
+from plainrlhf.runtime._trained_rows import trained_prompts

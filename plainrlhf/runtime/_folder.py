@@ -6,20 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import numpy as np
 
-from plainrlhf import console, data
+from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _log, _run_json, _safe_writes
+from plainrlhf.runtime import _log, _run_json, _safe_writes, _trained_rows
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._overwriting import Json
-from plainrlhf.runtime._past_runs import TRAINED_PROMPTS, trained_prompts
 from plainrlhf.runtime._safe_writes import Checkpoint
 
 _WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
 _WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
-_WRITTEN += [TRAINED_PROMPTS]
+_WRITTEN += [_trained_rows.FILE]
 _KEEP_CHECKPOINTS = 2
 
 
@@ -139,7 +137,8 @@ class Folder:
         is_same_data = earlier["data"] == record["data"]
         if batches.train.streaming and sound and sound.state.get("streamed") is not None:
             is_same_data = batches.fingerprint(sound.state["step"]) == sound.state["streamed"]
-        _run_json.check_same_run(earlier, record, self.path, batches.train.name, is_same_data)
+        are_other_rows = not is_same_data and _trained_rows.are_other_rows(self.path, batches.train)
+        _run_json.check_same_run(earlier, record, self.path, batches.train.name, is_same_data, are_other_rows)
         record |= _run_json.taken_over(earlier, record)
 
         lost = [name for name in earlier["model_files"] if name != "README.md" and not (self.path / name).exists()]
@@ -177,14 +176,11 @@ class Folder:
         with _safe_writes.explained(self.path):
             _safe_writes.write_json(self.path / "run.json", self.record)
 
-    def keep_origins(self, script: _run_json.Script, train: data.Dataset, is_resumed: bool) -> None:
-        """The script as source/dpo.py, or once changed as source/dpo-2.py, and the hashes of what it trains on."""
-        earlier = trained_prompts(self.path) if is_resumed else None
+    def keep_origins(self, script: _run_json.Script, rows: _trained_rows.TrainedRows) -> None:
+        """Keep the hashes of the rows, and the script as source/dpo.py or, once it has changed, as source/dpo-2.py."""
         with _safe_writes.staging(self.path) as stage:
-            if not train.streaming:
-                hashes = np.union1d(train.questions, train.sources)
-                np.save(stage / TRAINED_PROMPTS, hashes if earlier is None else np.union1d(hashes, earlier))
-                (stage / TRAINED_PROMPTS).replace(self.path / TRAINED_PROMPTS)
+            rows.write(stage)
+            _trained_rows.move_up(stage)
             if script.source is not None:
                 path = self.path / "source" / f"{script.name}.py"
                 path.parent.mkdir(exist_ok=True)

@@ -11,8 +11,9 @@ from torch import Tensor
 from plainrlhf import console, data, models
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _curves, _model_card, _overwriting, _safe_writes, _weights
+from plainrlhf.runtime import _curves, _model_card, _overwriting, _safe_writes, _trained_rows, _weights
 from plainrlhf.runtime._folder import Folder
+from plainrlhf.runtime._trained_rows import TrainedRows
 
 _ADAPTER = "adapter"
 _CARD = "README.md"
@@ -22,10 +23,17 @@ class Outputs:
     """Every process calls these, since sharded weights have to be gathered. The main one writes."""
 
     def __init__(
-        self, folder: Folder, model: models.Model, flags: models.Flags, workers: Workers, save: _weights.Save | None
+        self,
+        folder: Folder,
+        model: models.Model,
+        flags: models.Flags,
+        workers: Workers,
+        save: _weights.Save,
+        rows: TrainedRows,
     ) -> None:
         self.model = model
         self._save = save
+        self._rows = rows
         self._folder = folder
         self._path = folder.path
         self._flags = flags
@@ -44,6 +52,7 @@ class Outputs:
 
     def write_model(self, weights: dict[str, Tensor] | None, folder: Path) -> None:
         _weights.write_model(self.model, weights, folder, self._save)
+        self._rows.write(folder)
 
     def for_a_server(self, folder: Path) -> None:
         """Full weights go in the dtype of the computation, which for bf16 halves the time."""
@@ -105,6 +114,8 @@ class Outputs:
             return
         with _safe_writes.staging(self._path) as stage:
             self._write_final_model(weights, stage)
+            self._rows.write(stage)
+            _trained_rows.move_up(stage)
             (stage / _CARD).unlink(missing_ok=True)  # peft's own
             written = dict(self._folder.record["written"])
             theirs = []
@@ -159,5 +170,6 @@ def merge(adapter: str, output: Path, trust_remote_code: bool) -> None:
         output.mkdir(parents=True, exist_ok=True)
     with _safe_writes.staging(output, "Free some space, and repeat the command.") as stage:
         _weights.write_merged(Path(adapter), stage, tokenizer, trust_remote_code, save=None)
+        TrainedRows([adapter]).write(stage)
         _safe_writes.move_in(stage, _overwriting.files_in(stage))
     console.say(f"model: {output}")

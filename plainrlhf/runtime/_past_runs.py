@@ -1,25 +1,24 @@
-"""What a run folder says of a model: where it is, how it learned, and what it was trained on."""
+"""What a run folder says of a model: where it is, and how it learned."""
 
-import contextlib
 from pathlib import Path
-
-import numpy as np
 
 from plainrlhf import console
 from plainrlhf._migrations import migrated
 from plainrlhf.runtime import _log, _safe_writes
 from plainrlhf.runtime._overwriting import Json
 
-TRAINED_PROMPTS = "trained_prompts.npy"
+ADAPTER = "adapter"  # the folder of a merged model's adapter
 
 
 def is_inside_a_run(model: Path) -> bool:
-    """As a checkpoint and best/ are, unless they have been copied out."""
-    is_ours = (model / "state.json").exists() or (model / "best.json").exists()
-    return is_ours and (model.resolve().parent / "run.json").exists()
+    """True for a checkpoint, best/ or adapter/ that has not been copied out of its run folder."""
+    model = model.resolve()
+    if (model / "run.json").exists() or not (model.parent / "run.json").exists():
+        return False
+    return (model / "state.json").exists() or (model / "best.json").exists() or model.name == ADAPTER
 
 
-def _run_folder_of(model: str | Path) -> Path:
+def run_folder_of(model: str | Path) -> Path:
     folder = Path(model).expanduser()
     return folder.resolve().parent if is_inside_a_run(folder) else folder
 
@@ -35,21 +34,11 @@ def model_in(name: str) -> str:
 
 def metrics_of(model: str) -> list[Json]:
     """The lines of its run's metrics.jsonl, if it has one."""
-    return _log.read_metrics(_run_folder_of(model))
+    return _log.read_metrics(run_folder_of(model))
 
 
 def record_of(model: str) -> Json | None:
     """Its run.json, if one of our scripts wrote it."""
     in_checkpoint = (_safe_writes.json_if_ours(Path(model, "state.json")) or {}).get("run")
-    record = in_checkpoint or _safe_writes.json_if_ours(_run_folder_of(model) / "run.json") or {}
+    record = in_checkpoint or _safe_writes.json_if_ours(run_folder_of(model) / "run.json") or {}
     return migrated(record) if "flags" in record else None
-
-
-def trained_prompts(model: str | Path) -> np.ndarray | None:
-    """Their hashes. A stream's run and the earliest runs have none, and nor has a checkpoint that was copied out."""
-    folder = _run_folder_of(model)
-    records = [record_of(str(each)) or {} for each in (model, folder)]
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        if records[0].get("id") == records[1].get("id"):
-            return np.load(folder / TRAINED_PROMPTS)
-    return None

@@ -28,6 +28,7 @@ from plainrlhf.runtime._optimizers import learning_rates
 from plainrlhf.runtime._outputs import Outputs
 from plainrlhf.runtime._progress import Progress
 from plainrlhf.runtime._signals import Signals
+from plainrlhf.runtime._trained_rows import TrainedRows
 from plainrlhf.runtime._training_state import TrainingState
 from plainrlhf.runtime._weights import Save
 
@@ -166,7 +167,11 @@ class TrainingRun:
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
         self._kept = TrainingState({"optimizer": optimizer, "model": model, **others})
-        self._outputs = Outputs(self._folder, workers.unwrap(model), self._model_flags, workers, save)
+        earlier: list[str | Path] = [self._model_flags.model]
+        if self._resumed:
+            earlier += [self.folder, self._resumed.path]
+        rows = TrainedRows(earlier, self._batches.train)
+        self._outputs = Outputs(self._folder, workers.unwrap(model), self._model_flags, workers, save, rows)
         self._checkpoints = Checkpoints(self._folder, self._outputs, self._kept, self._progress, workers)
         self._best = Best(self._folder, self._outputs, sorted(inputs.values()), workers)
         if self._resumed:
@@ -174,7 +179,7 @@ class TrainingRun:
         if workers.is_main:
             self._outputs.rehearse(self._checkpoints.most_to_add(self.flags.save_every, self.total_steps))
             self._folder.write_record(inputs=inputs)
-            self._folder.keep_origins(self._script, self._batches.train, bool(self._resumed))
+            self._folder.keep_origins(self._script, rows)
         if self.server:
             assert isinstance(self._outputs.model, models.Policy)
             self.server.follow(self._outputs.model, self._outputs.for_a_server)

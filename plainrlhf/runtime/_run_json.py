@@ -187,8 +187,13 @@ def _as_absolute(value: object, record: Json) -> object:
     return value
 
 
-def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_same_data: bool) -> None:
-    """Refuse a command that would change the run. Unless it asks for another length, `record` gets the earlier one."""
+def check_same_run(
+    earlier: Json, record: Json, folder: Path, dataset: str, is_same_data: bool, are_other_rows: bool
+) -> None:
+    """Refuse a command that would change the run. Unless it asks for another length, `record` gets the earlier one.
+
+    A later release may tokenize the same file in another way. That is allowed, unless the file holds other rows.
+    """
     is_same_script = earlier["script"] == record["script"] or earlier.get("source") == record["source"]
     if earlier["algorithm"] != record["algorithm"] or not (is_same_script or "source" not in earlier):
         raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
@@ -205,7 +210,7 @@ def check_same_run(earlier: Json, record: Json, folder: Path, dataset: str, is_s
         for name in sorted(changed - free)
     ]
     is_read_anew = earlier.get("release") != record["release"] and "dataset" not in changed
-    if not is_same_data and not is_read_anew:
+    if are_other_rows or not (is_same_data or is_read_anew):
         changes.append(f"the data in --dataset {dataset}, or its tokens, changed")
     if record["total_steps"] < earlier["total_steps"]:
         changes.append(

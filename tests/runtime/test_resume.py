@@ -10,6 +10,7 @@ from pathlib import Path
 
 import filelock
 import kit
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -101,7 +102,8 @@ def test_a_fault_at_any_point_of_any_save_loses_nothing(fault):
 def test_old_checkpoints_are_pruned_and_hold_no_pickle():
     kit.train("ppo", max_steps=4, save_every=1, keep_checkpoints=3)
     assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == [f"checkpoint-{n}" for n in (2, 3, 4)]
-    assert {path.suffix for path in Path("run/checkpoint-4").iterdir()} == {".json", ".safetensors", ".jinja"}
+    assert {path.suffix for path in Path("run/checkpoint-4").iterdir()} == {".json", ".safetensors", ".jinja", ".npy"}
+    assert np.load("run/checkpoint-4/trained_prompts.npy", allow_pickle=False).dtype == np.int64
 
 
 @pytest.mark.parametrize(
