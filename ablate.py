@@ -24,27 +24,40 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 import plainrlhf
 from plainrlhf import console, runtime
-from plainrlhf.console import Count, UserError
+from plainrlhf.console import NOT_INHERITED, Count, UserError
 
 FALSE_CLAIMS = 0.05  # the share of studies with no true difference in which any arm gets a verdict
 POWER = 0.8  # the chance of a verdict that "more seeds" aims at
 MOST_SEEDS = 1000
 
-# What a metric depends on. A metric that is in neither pattern depends on all the code that evaluates.
+# The metrics, by what they depend on. One that is in neither of these two patterns depends on all of `evaluate`.
 OF_SAMPLES = re.compile(r"score|length|ended|turns|kl|reward/.*")
-WHATEVER_THE_LOSS = re.compile(r"accuracy|chosen_nll|chosen_drift|(chosen|rejected)_logprob")
-MEASURING_FLAGS = ["ref_model", "teacher", "env", "temperature", "max_new_tokens", "max_turns"]
-MEASURING_FLAGS += ["top_p", "reward_model", "reward_label", "reward_probability", "reward_input"]
-OF_THE_REFERENCE = re.compile(r"kl|accuracy|margin|chosen_drift|(chosen|rejected)_reward")
-PER_TOKEN_LOSSES = ("sigmoid_norm", "ipo", "simpo")
-SCORE_FLAGS = ["reward_fn", "reward_weights", "missing_eos_penalty"]
+WHATEVER_THE_LOSS = re.compile(r"accuracy|best_first|chosen_nll|chosen_drift|(chosen|rejected)_logprob")
+OF_THE_REFERENCE = re.compile(r"kl|accuracy|margin|chosen_drift|(chosen|rejected)_reward")  # these also depend on it
+
+# Flags that change what a metric measures, and not only how well a run does on it.
+MEASURING_FLAGS = [
+    "ref_model",
+    "teacher",
+    "env",
+    "temperature",
+    "top_p",
+    "max_new_tokens",
+    "max_turns",
+    "reward_model",
+    "reward_label",
+    "reward_probability",
+    "reward_input",
+]
+SCORE_FLAGS = ["reward_fn", "reward_weights", "missing_eos_penalty"]  # these change the summed score alone
+PER_TOKEN_LOSSES = ("sigmoid_norm", "ipo", "simpo")  # these rank answers by their log-probs per token
 
 
 @dataclass
@@ -52,17 +65,17 @@ class Config:
     """The study."""
 
     arms: list[str] = field(default_factory=list)
-    """Each a script and its own flags, in quotes. The first is the baseline."""
+    """The arms to compare. Write each as a script with its own flags, in quotes. The first is the baseline."""
     seeds: Count = 5
     """Each arm runs with the seeds 0, 1, ..."""
     metric: str = ""
     """What to compare, from the last evaluation, as in: accuracy, score, eval/loss."""
     better: Literal["higher", "lower"] | None = None
-    """By default lower for a loss, a perplexity, a KL, a drift or an error, and higher for the rest."""
-    output_dir: str | None = None
-    """Gets the runs, report.json and curves.png. The same command goes on there after a stop."""
+    """Which way the metric is better. By default that is lower for a loss, a perplexity, a KL, a drift or an error."""
+    output_dir: Annotated[str | None, NOT_INHERITED] = None
+    """The folder for the runs, report.json and curves.png. After a stop, the same command continues there."""
     reuse: bool = False
-    """Take over the runs of another study in that folder, to add seeds or arms. Only if no file has changed since."""
+    """Keep an earlier study's runs in that folder, to add seeds or arms. No file that they read may have changed."""
 
     def __post_init__(self) -> None:
         console.check_ranges(self)
@@ -77,11 +90,11 @@ class Difference(NamedTuple):
     mean: float
     interval: list[float] | None
     is_clear: bool
-    more_seeds: int | None = None  # that would probably make it clear, if it is as large as it seems
+    more_seeds: int | None = None  # so many more would probably give a verdict, if the difference is as it seems
 
 
 def paired_difference(values: np.ndarray, baseline: np.ndarray, comparisons: int) -> Difference:
-    """Both are (S,). A seed decides the data's order and the draws in both, and that noise cancels."""
+    """Compare two arms' values (S,) seed by seed, so that the noise which a seed gives both of them cancels."""
     from scipy import stats
 
     differences = values - baseline
@@ -90,13 +103,18 @@ def paired_difference(values: np.ndarray, baseline: np.ndarray, comparisons: int
     level = FALSE_CLAIMS / comparisons
     if seeds < 2:
         return Difference(mean, None, False)
-    if np.ptp(differences) <= 1e-9 * abs(mean):  # a t-test would be sure at once, so only the signs count
+    if not differences.any():
+        return Difference(mean, [mean, mean], False)
+    if np.ptp(differences) <= 1e-9 * abs(mean):
+        # With the same difference on every seed, a t-test would be certain at once. A sign test takes its place.
         needed = int(np.ceil(np.log2(2 / level)))
-        return Difference(mean, [mean, mean], bool(mean) and seeds >= needed, needed - seeds if mean else None)
+        return Difference(mean, [mean, mean], seeds >= needed, needed - seeds)
 
     low, high = map(float, stats.ttest_rel(values, baseline).confidence_interval(1 - level))
     if low > 0 or high < 0:
         return Difference(mean, [low, high], True)
+
+    # The fewest seeds with which a difference of this size would give a verdict, with the chance POWER.
     counts = np.arange(seeds + 1, MOST_SEEDS)
     standard_errors = stats.t.ppf(1 - level / 2, counts - 1) + stats.t.ppf(POWER, counts - 1)
     enough = counts[standard_errors * differences.std(ddof=1) / np.sqrt(counts) <= abs(mean)]
@@ -120,13 +138,13 @@ class Arm(NamedTuple):
     name: str
     script: Path
     flags: list[str]
-    folder: Path  # named after its script's text and its flags
+    folder: Path  # its name has a hash of the script's text and of the flags
 
     def run_folder(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}"
 
     def record(self, seed: int) -> dict[str, Any]:
-        """Its run.json, once the run has finished."""
+        """The run.json of this seed's run. It is empty until that run has finished."""
         with contextlib.suppress(OSError, ValueError):
             record = json.loads((self.run_folder(seed) / "run.json").read_text("utf-8"))
             if record["finished"]:
@@ -134,6 +152,7 @@ class Arm(NamedTuple):
         return {}
 
     def logged(self, seed: int) -> list[dict[str, Any]]:
+        """The lines of this seed's metrics.jsonl, with the times zeroed so that two runs can be compared."""
         return [line | {"seconds": 0} for line in runtime.metrics_of(str(self.run_folder(seed)))]
 
     def log(self, seed: int) -> Path:
@@ -161,7 +180,7 @@ def folder_name(script: Path, flags: list[str]) -> str:
 
 
 def claim(folder: Path, arms: list[Arm], config: Config) -> None:
-    """Nobody can tell which files a run has read, so only the same study may take over a folder's runs unasked."""
+    """Refuse another study's folder unless --reuse is given, since files that its runs read may have changed."""
     study = json.dumps({"arms": [arm.folder.name for arm in arms], "seeds": config.seeds})
     path = folder / "study.json"
     if path.exists() and path.read_text() != study and not config.reuse:
@@ -172,12 +191,12 @@ def claim(folder: Path, arms: list[Arm], config: Config) -> None:
     path.write_text(study)
     if finished := sum(bool(arm.record(seed)) for arm in arms for seed in range(config.seeds)):
         console.say(
-            f"{finished} runs in {folder} are finished, and count as they ran then, whatever has changed since."
+            f"{finished} runs in {folder} are finished. They are not run again, even if their files have changed."
         )
 
 
 def devices() -> list[dict[str, str]]:
-    """An environment for each run that can go on at a time."""
+    """The environment variables for each of the runs that can go on at once: one run for each GPU."""
     count = torch.cuda.device_count()
     if count < 2:
         return [{}]
@@ -186,9 +205,10 @@ def devices() -> list[dict[str, str]]:
 
 
 def run_all(arms: list[Arm], config: Config) -> None:
-    """Those that have not finished. On Ctrl-C or SIGTERM, the running ones save their step."""
+    """Run every arm and seed that has not finished. On Ctrl-C or SIGTERM, the running ones save their step."""
     free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for device in (available := devices()):
+    available = devices()
+    for device in available:
         free.put(device)
     started: list[subprocess.Popen[bytes]] = []
 
@@ -211,10 +231,11 @@ def run_all(arms: list[Arm], config: Config) -> None:
     handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     pool = ThreadPoolExecutor(len(available))
     try:
-        for (arm, seed), future in [(job, pool.submit(run, *job)) for job in jobs]:
+        futures = [pool.submit(run, arm, seed) for arm, seed in jobs]
+        for (arm, seed), future in zip(jobs, futures, strict=True):
             future.result()
             if arm.record(seed):
-                curve(arm, seed, config.metric)  # a wrong name shows after the first run, and not after the last
+                curve(arm, seed, config.metric)  # so that a wrong --metric is refused after the first run
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         for process in started:
@@ -229,7 +250,7 @@ class Curve(NamedTuple):
 
 
 def curve(arm: Arm, seed: int, metric: str) -> Curve:
-    """A bare name means that of the evaluation, if there is one, and with several sets the first's."""
+    """One run's values of the metric. A name without eval/ means the first evaluation set's, if that has it."""
     lines = arm.logged(seed)
     keys = list(dict.fromkeys(key for line in lines for key in line))
     if (key := runtime.eval_key(metric, keys) or metric) not in keys:
@@ -238,7 +259,7 @@ def curve(arm: Arm, seed: int, metric: str) -> Curve:
 
 
 def failure(arm: Arm, seed: int) -> str:
-    """The last line of its log."""
+    """Why a run has no value. For one that did not finish, that is the last line of its log."""
     if arm.record(seed):
         return "its last value is not finite"
     lines = arm.log(seed).read_text("utf-8", "replace").strip().splitlines()
@@ -249,7 +270,7 @@ def failure(arm: Arm, seed: int) -> str:
 
 
 def code_behind(script: Path, function: str) -> list[ast.FunctionDef]:
-    """That function, and those of the script's which it leads to."""
+    """The script's function of this name, and all of its other functions which that one calls, at any depth."""
     nodes = ast.walk(ast.parse(script.read_bytes()))
     functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
     found = [functions.pop(function)] if function in functions else []
@@ -259,25 +280,32 @@ def code_behind(script: Path, function: str) -> list[ast.FunctionDef]:
     return found
 
 
+def stock_script(arm: Arm) -> Path:
+    """The script that this arm's is a copy of."""
+    return plainrlhf.SCRIPTS / f"{arm.record(0)['algorithm']}.py"
+
+
 def definition(arm: Arm, key: str) -> dict[str, object]:
-    """All that decides what the metric means, by the words for it in a message."""
+    """Everything that decides what this arm means by the metric. The keys are the words that a message uses."""
     record = arm.record(0)
     flags = {"top_p": 1.0, "missing_eos_penalty": 0.0} | record["flags"]
     name = re.sub(r"^eval/((?!reward/)[^/]+/)?", "", key)
-    parts: dict[str, object] = {"their held-out rows": record["eval_data"]}  # their tokens
+    parts: dict[str, object] = {"their held-out rows": record["eval_data"]}  # a hash of their tokens
+    relevant = list(MEASURING_FLAGS)
     if name == "score":
+        relevant += SCORE_FLAGS
         parts["their rewards' files"] = sorted(each for file, each in record["inputs"].items() if file.endswith(".py"))
-    relevant = MEASURING_FLAGS + SCORE_FLAGS * (name == "score")
     if OF_THE_REFERENCE.fullmatch(name) and record["algorithm"] != "reward":
         parts["their reference"] = record["inputs"].get("--ref-model") or record["inputs"]["--model"]
     if WHATEVER_THE_LOSS.fullmatch(name):
-        if name == "accuracy":  # SimPO and IPO compare log-probs per token
-            parts["what they rank by"] = record["algorithm"], flags.get("loss") in PER_TOKEN_LOSSES and flags["loss"]
+        if name == "accuracy":
+            per_token_loss = flags["loss"] if flags.get("loss") in PER_TOKEN_LOSSES else None
+            parts["what they rank by"] = (record["algorithm"], per_token_loss)
     elif OF_SAMPLES.fullmatch(name):
-        code = code_behind(arm.script, "score") if name == "score" else []
-        stock = code_behind(plainrlhf.SCRIPTS / f"{record['algorithm']}.py", "score") if code else []
-        if list(map(ast.dump, code)) != list(map(ast.dump, stock)):
-            parts["the code that computes it"] = list(map(ast.dump, code))
+        # The stock scripts' `score` functions all measure the same, so only an edited one counts as a difference.
+        code = list(map(ast.dump, code_behind(arm.script, "score")))
+        if name == "score" and code and code != list(map(ast.dump, code_behind(stock_script(arm), "score"))):
+            parts["the code that computes it"] = code
     else:
         code = code_behind(arm.script, "evaluate")
         parts["the code that computes it"] = list(map(ast.dump, code))
@@ -285,13 +313,16 @@ def definition(arm: Arm, key: str) -> dict[str, object]:
     return parts | {console.flag_name(each): flags.get(each) for each in relevant}
 
 
+def lines_on_reference(script: Path) -> set[str]:
+    """The lines of code that have the word `reference`. Comments and docstrings do not count."""
+    code = ast.unparse(ast.parse(script.read_bytes()))
+    without_docstrings = re.sub(r'(?s)""".*?"""', "", code)
+    return set(re.findall(r".*\breference\b.*", without_docstrings))
+
+
 def has_own_reference(arm: Arm) -> bool:
-    """Has it a line on the reference that its stock script lacks? That may move the reference, as a refresh does."""
-    ours, stock = (
-        set(re.findall(r".*\breference\b.*", re.sub(r'(?s)""".*?"""', "", ast.unparse(ast.parse(script.read_bytes())))))
-        for script in (arm.script, plainrlhf.SCRIPTS / f"{arm.record(0)['algorithm']}.py")
-    )
-    return not ours <= stock
+    """True if the arm's script has a line on the reference that the stock one lacks. That may change the reference."""
+    return not lines_on_reference(arm.script) <= lines_on_reference(stock_script(arm))
 
 
 def why_no_verdict(arm: Arm, baseline: Arm, key: str, baseline_key: str) -> str:
@@ -310,15 +341,23 @@ def why_no_verdict(arm: Arm, baseline: Arm, key: str, baseline_key: str) -> str:
 # The report
 
 
+def differing_flags(arm: Arm, baseline: Arm) -> dict[str, list[object]]:
+    """Each flag that both arms have and ran with at different values, also where a script chose the value itself."""
+    ours = arm.record(0)["flags"]
+    theirs = baseline.record(0)["flags"]
+    names = [name for name in ours if name in theirs and name != "output_dir" and ours[name] != theirs[name]]
+    return {console.flag_name(name): [ours[name], theirs[name]] for name in names}
+
+
 def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config) -> list[dict[str, Any]]:
     results: list[dict[str, Any]] = []
     for arm, own in zip(arms, curves, strict=True):
         values = [each and each.points[max(each.points)] for each in own]
         failures = {seed: failure(arm, seed) for seed, value in enumerate(values) if value is None}
         result: dict[str, Any] = {"name": arm.name, "folder": str(arm.folder), "values": values, "failures": failures}
-        result |= dict.fromkeys(["mean", "difference", "difference_interval", "verdict"])
+        result |= dict.fromkeys(["mean", "difference", "difference_interval", "verdict", "differing_flags"])
         results.append(result)
-        if failures:  # the others' mean would flatter an arm that fails where it does badly
+        if failures:  # the mean of the remaining seeds would flatter an arm that fails where it does badly
             result["verdict"] = f"failed on {len(failures)} of {len(values)} seeds"
             continue
         result["mean"] = float(np.mean(result["values"]))
@@ -327,6 +366,7 @@ def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config
         if results[0]["failures"] or not (own[0] and curves[0][0]):
             result["verdict"] = "no verdict: the first arm failed"
             continue
+        result["differing_flags"] = differing_flags(arm, arms[0])
         difference = paired_difference(np.array(values), np.array(results[0]["values"]), len(arms) - 1)
         result["difference"] = difference.mean
         result["difference_interval"] = difference.interval
@@ -341,12 +381,17 @@ def results_of(arms: list[Arm], curves: list[list[Curve | None]], config: Config
 
 
 def table(results: list[dict[str, Any]], key: str) -> str:
-    rows = [["arm", key, "difference", "95% interval", "verdict"]]
+    def spelled(value: object) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    rows = [["arm", key, "difference", "95% interval", "verdict", "flags (the first arm's)"]]
     for result in results:
         mean = "" if result["mean"] is None else f"{result['mean']:.4g}"
         difference = "" if result["difference"] is None else f"{result['difference']:+.3g}"
         interval = " to ".join(f"{end:+.3g}" for end in result["difference_interval"] or [])
-        rows.append([result["name"], mean, difference, interval, result["verdict"] or ""])
+        differing = (result["differing_flags"] or {}).items()
+        flags = ", ".join(f"{flag} {spelled(own)} ({spelled(first)})" for flag, (own, first) in differing)
+        rows.append([result["name"], mean, difference, interval, result["verdict"] or "", flags])
     return console.aligned(rows)
 
 
@@ -361,7 +406,10 @@ def picture(arms: list[Arm], curves: list[list[Curve | None]], key: str) -> byte
         if finished := [each.points for each in own if each]:
             steps = sorted(set.intersection(*map(set, finished)))
             values = np.array([[points[step] for step in steps] for points in finished], float)  # (S, steps)
-            label = " " + arm.name.replace("$", r"\$") + " (some seeds failed)" * (len(finished) < len(own))
+            # matplotlib would hide a label that starts with an underscore, and take a dollar sign for maths.
+            label = " " + arm.name.replace("$", r"\$")
+            if len(finished) < len(own):
+                label += " (some seeds failed)"
             (line,) = axes.plot(steps, values.mean(0), ".-", label=label)
             axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2)
     axes.legend()
@@ -396,7 +444,7 @@ def main(config: Config, shared: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    end = [*sys.argv, "--"].index("--")
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     shared_flags = sys.argv[end + 1 :]
     del sys.argv[end:]
     console.launch(functools.partial(main, shared=shared_flags), Config)

@@ -1,4 +1,4 @@
-"""What the user is told. `console` has these names."""
+"""Errors, warnings and other lines for the user. Scripts get these names from `console`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The command line: flags in, messages and exit status out."""
+"""The command line: it parses a script's flags, prints its messages and sets its exit status."""
 
 import io
 import os

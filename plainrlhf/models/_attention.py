@@ -22,23 +22,27 @@ def _has_flash(tensor: Tensor) -> bool:
 def causal(
     query: Tensor, key: Tensor, value: Tensor, edges: Tensor, key_edges: Tensor, longest: int, window: int, scale: float
 ) -> Tensor:
-    """(M, A, D) over (K, G, D), segment by segment. A segment's last query sees its last key, and a window ends there.
+    """Causal attention of queries (M, A, D) over keys and values (K, G, D), within each segment.
 
-    So keys that stand before a segment's own are seen by all its queries, which is how answers share a prompt.
+    `edges` and `key_edges` say where the segments start. A segment may have more keys than queries. The mask is then
+    aligned at the end, so that all its queries see the first keys. That is how several answers share a prompt.
     """
     if not _has_flash(query):
         return _cpu_forward(query, key, value, edges, key_edges, window, scale)[0]
     options = {"scale": scale}
     if window:
         options |= {"window_size_left": window - 1, "window_size_right": 0}
-    # What torch.nn.attention.varlen calls. That one's arguments differ from release to release.
+    # torch.nn.attention.varlen wraps this kernel, but the wrapper's arguments differ from release to release.
     return _aten._flash_attention_forward(
         query, key, value, edges, key_edges, longest, longest, 0.0, True, False, **options
     )[0]
 
 
 class Cached:
-    """One new query for each of some slots, over the `lengths` keys in its slot, or the last `window` of them."""
+    """The attention of one decoding step: each running sequence has one query, and its keys are in a cache slot.
+
+    A query sees the first `lengths` keys of its slot or, with a sliding `window`, the last so many of those.
+    """
 
     def __init__(self, slots: Tensor, lengths: Tensor, window: int, count: int, room: int) -> None:
         first = (lengths - (window or room)).clamp(min=0)
@@ -48,11 +52,14 @@ class Cached:
             self._edges = torch.arange(len(slots) + 1, device=slots.device).int()
             return
         columns = torch.arange(max(lengths.tolist()))
-        self._rows = slots if len(slots) < count else slice(None)  # which spares a copy
+        self._rows = slots if len(slots) < count else slice(None)  # a slice spares a copy of the cache
         self._visible = ((first[:, None] <= columns) & (columns < lengths[:, None]))[:, None, None]
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """(R, A, D) over (S, room, G, D). The heads that share a key go in as that many queries, so it is read once."""
+        """Attend with queries (R, A, D) over the cache (S, room, G, D).
+
+        Heads that share their keys are passed as several queries of one head, so that the keys are read only once.
+        """
         grouped = query.unflatten(1, (keys.shape[2], -1))  # (R, G, A / G, D)
         if not _has_flash(query):
             return self._on_cpu(grouped, keys, values, scale).flatten(1, 2)

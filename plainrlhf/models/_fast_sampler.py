@@ -18,24 +18,27 @@ from plainrlhf.models._drawing import Sampled, Sampling
 from plainrlhf.models._model import Model
 from plainrlhf.models._packing import send
 
-Layers = dict[nn.Module, tuple[Tensor, ...]]  # each one's keys and values: (slots, room, heads, size)
-_PROMPT_TOKENS = 8192  # read in one pass
-_BYTES_TO_RECORD = 2**32  # more than a step takes
+Layers = dict[nn.Module, tuple[Tensor, ...]]  # each layer's keys and values: (slots, room, heads, size)
+_PROMPT_TOKENS = 8192  # the most prompt tokens that are read in one pass
+_BYTES_TO_RECORD = 2**32  # recording a CUDA graph of one step takes less than this
 
 
 class KVCache:
-    """Give the same one to `sample_episodes` turn after turn, and a new one once the weights have changed."""
+    """Keeps keys and values from one call of `sample_episodes` to the next. Make a new one when the weights change."""
 
     def __init__(self) -> None:
         self.keep({}, [])
 
     def keep(self, layers: Layers, sequences: list[tuple[list[int], int]]) -> None:
-        """Each sequence is the ids that were read, and the place of its first key."""
+        """Take over a sampler's cache. `sequences` gives the ids in each slot, and the place of their first key."""
         self.layers = layers
         self._sequences = [(_as_bytes(ids), range(start, start + len(ids))) for ids, start in sequences]
 
     def places_for(self, prompt: list[int]) -> range:
-        """Of the longest sequence that it starts with. Its last token is read anew, for the next one's logits."""
+        """Where the cache holds the longest kept sequence that this prompt starts with.
+
+        The prompt's last token is never taken from the cache, since the first draw needs that token's logits.
+        """
         start = _as_bytes(prompt[:-1])
         return max((places for ids, places in self._sequences if start.startswith(ids)), key=len, default=range(0))
 
@@ -45,13 +48,13 @@ def _as_bytes(ids: list[int]) -> bytes:
 
 
 class _State(NamedTuple):
-    """Of some slots, a number each."""
+    """How far the sequences in some slots have come. Each tensor has one number for each slot."""
 
-    rows: Tensor  # which prompt it answers
-    cached: Tensor  # tokens in its cache
-    drawn: Tensor  # tokens drawn
+    rows: Tensor  # the index of the prompt that the sequence answers
+    cached: Tensor  # how many of its tokens are in the cache
+    drawn: Tensor  # how many tokens it has drawn
     last_token: Tensor
-    is_live: Tensor  # 1 until it ends
+    is_live: Tensor  # 1 until the sequence ends, and then 0
 
 
 class _Seat(NamedTuple):
@@ -64,10 +67,10 @@ class _Seat(NamedTuple):
 
 
 class Slots:
-    """All bookkeeping for a token happens on the device.
+    """Samples responses with `count` cache slots, and keeps all bookkeeping for a token on the device.
 
-    The host looks every `check_every` tokens. It then gives finished sequences' slots to waiting prompts or, if none
-    waits, leaves them out of the passes.
+    Only every `check_every` tokens does the host ask which sequences have ended. It then gives their slots to waiting
+    prompts or, if none waits, leaves those slots out of the passes.
     """
 
     def __init__(
@@ -85,10 +88,10 @@ class Slots:
         self._count = count
         self._device = policy.core.device
         self._max_new_tokens = draws.shape[1]
-        self._room = max(map(len, prompts)) + self._max_new_tokens  # in a slot
+        self._room = max(map(len, prompts)) + self._max_new_tokens  # tokens in each slot
         self._caches: Layers = {}
         self._earlier = earlier or KVCache()
-        self._rows: dict[int, int] = {}  # the last in each slot
+        self._rows: dict[int, int] = {}  # for each slot, the last prompt that it held
         self._stop_ids = send(policy.tokenizer.stop_ids, self._device)
         self._draws = F.pad(send(draws, self._device, draws.dtype), (0, 1))  # idle slots write to a spare column
         self._tokens = torch.full_like(self._draws, -1, dtype=torch.long)
@@ -107,8 +110,10 @@ class Slots:
                 wanted = list(range(self._count)) if waiting and graphs else live
                 if not graphs or _needs_new_graph(stepping, wanted):
                     stepping = wanted
-                    slots = send(stepping, self._device)  # a graph reads them, and would not keep them alive
-                    step: Callable[[], None] = functools.partial(self._step, slots)  # which frees the last graph
+                    # A CUDA graph reads this tensor without owning it, so a variable has to keep it alive.
+                    slots = send(stepping, self._device)
+                    # The last graph is freed by this assignment, before the next one is recorded.
+                    step: Callable[[], None] = functools.partial(self._step, slots)
                     if graphs:
                         step = _as_graph(step, self._policy.compiles_decoding)
                 for _ in range(check_every):
@@ -121,7 +126,7 @@ class Slots:
         return sampled
 
     def _groups(self) -> deque[list[int]]:
-        """Rows with the same prompt, no more than there are slots."""
+        """The rows in groups that have the same prompt. No group has more rows than there are slots."""
         rows_of = defaultdict(list)
         for row, prompt in enumerate(self._prompts):
             rows_of[tuple(prompt)].append(row)
@@ -129,11 +134,11 @@ class Slots:
         return deque(rows[start : start + size] for rows in rows_of.values() for start in range(0, len(rows), size))
 
     def _live(self) -> list[int]:
-        """The only host sync."""
+        """The slots whose sequences have not ended. This is the only place where the host waits for the device."""
         return np.flatnonzero(self._state[-1].tolist()).tolist()
 
     def _fill_free_slots(self, waiting: deque[list[int]], live: list[int]) -> list[int]:
-        """Gives the slots that are live afterwards."""
+        """Start waiting prompts in the free slots, and give the slots that are live afterwards."""
         free = sorted(set(range(self._count)) - set(live))
         if not waiting or len(waiting[0]) > len(free):
             return live
@@ -141,16 +146,17 @@ class Slots:
             self._admit(waiting, free)
         if not waiting:
             self._earlier.keep({}, [])
-        return self._live()  # a first token may be the last
+        return self._live()  # a new sequence may have ended with its first token
 
     def _admit(self, waiting: deque[list[int]], free: list[int]) -> None:
         """Read some waiting prompts, each once for its whole group, and draw their first tokens."""
         groups: list[list[int]] = []
         known: list[range] = []  # where the earlier cache has each prompt's start
         unread: list[list[int]] = []
-        while (
-            waiting and len(waiting[0]) + sum(map(len, groups)) <= len(free) and sum(map(len, unread)) < _PROMPT_TOKENS
-        ):
+        while waiting:
+            has_slots = len(waiting[0]) + sum(map(len, groups)) <= len(free)
+            if not has_slots or sum(map(len, unread)) >= _PROMPT_TOKENS:
+                break
             groups.append(waiting.popleft())
             prompt = self._prompts[groups[-1][0]]
             known.append(self._earlier.places_for(prompt))
@@ -160,9 +166,10 @@ class Slots:
         lengths = list(map(len, unread))
         edges = np.cumsum([0, *lengths, *map(len, known)])
         spans = list(itertools.starmap(range, itertools.pairwise(edges)))
-        new, old = spans[: len(groups)], spans[len(groups) :]
+        new = spans[: len(groups)]
+        old = spans[len(groups) :]
         seats: list[_Seat] = []
-        of_seats: list[int] = []
+        of_seats: list[int] = []  # for one seat after another, the places of the keys that go into its slot
         for group, before, own in zip(groups, old, new, strict=True):
             seats += [_Seat(free.pop(0), row, len(before) + len(own), own.stop) for row in group]
             of_seats += [*before, *own] * len(group)
@@ -193,9 +200,10 @@ class Slots:
     def _step(self, slots: Tensor) -> None:
         """Read each slot's last token, and draw its next."""
         state = _State(*self._state[:, slots])
-        places = slots * self._room + state.cached  # after what an idle slot has read, so that stays as it is
+        # An idle slot writes its key after its last real one, so what it has read stays usable for a later turn.
+        places = slots * self._room + state.cached
 
-        @functools.cache  # once for each size of window, and not in each layer
+        @functools.cache  # layers with the same window share one reader
         def reader(window: int) -> _attention.Cached:
             return _attention.Cached(slots, state.cached * state.is_live + 1, window, self._count, self._room)
 
@@ -204,7 +212,7 @@ class Slots:
             return reader(_packing.window(layer))(query, keys, values, scale)
 
         trunk = self._policy.core.base_model
-        if self._policy.compiles_decoding:  # all but the attention, which differs from layer to layer
+        if self._policy.compiles_decoding:  # the attention stays uncompiled, since it differs from layer to layer
             states = _packing.run(trunk, state.last_token, state.cached, torch.compiler.disable(attend))
         else:
             with self._policy.uncompiled():
@@ -212,7 +220,7 @@ class Slots:
         self._draw(slots, states, state._replace(cached=state.cached + state.is_live))
 
     def _store(self, layer: nn.Module, places: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        """Gives the layer's whole cache."""
+        """Write keys and values at these places of a layer's cache, and give that whole cache."""
         if layer not in self._caches:
             self._caches[layer] = key.new_zeros(2, self._count, self._room, *key.shape[1:]).unbind()
         for cache, new in zip(self._caches[layer], (key, value), strict=True):
@@ -226,7 +234,8 @@ class Slots:
         self._logprobs[state.rows, column] = logprobs
 
         is_no_stop = (tokens[:, None] != self._stop_ids).all(1)
-        goes_on = state.is_live * is_no_stop * (state.drawn + 1 < self._max_new_tokens)
+        has_room = state.drawn + 1 < self._max_new_tokens
+        goes_on = state.is_live * (is_no_stop & has_room)
         after = _State(state.rows, state.cached, state.drawn + state.is_live, tokens, goes_on)
         self._state[:, slots] = torch.stack(list(after))
 
@@ -239,7 +248,7 @@ def _needs_new_graph(stepping: list[int], wanted: list[int]) -> bool:
 
 def _as_graph(step: Callable[[], None], is_compiled: bool) -> Callable[[], None]:
     """Take one step, and record the next as a CUDA graph, which launches a token's hundreds of kernels as one."""
-    if is_compiled:  # a compiler may sync
+    if is_compiled:  # the first step may compile, which makes the host wait, so it runs before the check below
         step()
     if torch.cuda.mem_get_info()[0] < _BYTES_TO_RECORD:  # a recording cannot take what torch's allocator has cached
         torch.cuda.empty_cache()
@@ -248,7 +257,8 @@ def _as_graph(step: Callable[[], None], is_compiled: bool) -> Callable[[], None]
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         mode = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")  # a sync must fail here: in a recording it can spoil the device's state
+        # A host sync during a recording can spoil the device's state, so a trial step makes any sync an error first.
+        torch.cuda.set_sync_debug_mode("error")
         try:
             step()
         finally:

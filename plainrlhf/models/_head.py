@@ -17,7 +17,7 @@ _TRIAL_TOKENS = 11
 
 
 class Source(NamedTuple):
-    """A model's logits, before they are computed."""
+    """What it takes to compute a model's logits for any of its tokens: `head(features)`."""
 
     features: Tensor  # (M, ...)
     head: Head
@@ -33,7 +33,7 @@ def read_in_chunks(
         logits = [head(each) for head, each in zip(heads, features, strict=True)]
         return _without_autocast(read, logits, own_targets, temperature, of_logits)
 
-    # The backward pass starts with the last chunk and recomputes the others' logits, so any small chunk comes first.
+    # Only the last chunk keeps its logits for the backward pass, so that one should be full, and the first one short.
     edges = list(range(len(targets) - size, 0, -size))[::-1]
     inputs = [targets, *(source.features for source in sources)]
     *early, last = zip(*(each.tensor_split(edges) for each in inputs), strict=True)
@@ -48,14 +48,14 @@ def _without_autocast(read: Read, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def read_plainly(logits: list[Tensor], targets: Tensor, temperature: float, of_logits: OfLogits) -> tuple[Tensor, ...]:
-    """Compiled, this reads bf16 logits and never writes them in fp32, whatever `of_logits` does with them."""
+    """The targets' log-probs, and any `of_logits`. When compiled, this never stores the logits in fp32."""
     scaled = [each.float() / temperature for each in logits]
     logprobs = scaled[0].gather(-1, targets[:, None])[:, 0] - scaled[0].logsumexp(-1)
     return (logprobs, of_logits(*scaled)) if of_logits else (logprobs,)
 
 
 def read_in_place(logits: list[Tensor], targets: Tensor, temperature: float, of_logits: OfLogits) -> tuple[Tensor, ...]:
-    """The same with fewer copies, for when it is not compiled."""
+    """`read_plainly` with fewer copies of the logits, for when nothing is compiled. It overwrites its input."""
     scaled = [each.float() if temperature == 1 else each.float() / temperature for each in logits]
     if not of_logits:
         return (_TargetLogprob.apply(scaled[0], targets[:, None])[:, 0],)
@@ -63,7 +63,7 @@ def read_in_place(logits: list[Tensor], targets: Tensor, temperature: float, of_
 
 
 class CompiledReaders:
-    """`read_plainly` is compiled for each use when that first comes, and is then tried on a few of its tokens."""
+    """Compiles `read_plainly` for each `of_logits` that it meets, and checks the result on a few tokens first."""
 
     def __init__(self) -> None:
         self._by_use: dict[object, Read] = {}
@@ -98,14 +98,14 @@ def _compiled_if_right(logits: list[Tensor], *others: Any) -> Read:
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # A variant for each mix of gradients or none, trained or frozen weights, and window.
+    # A layer is compiled once for each combination of gradient mode, trained or frozen weights, and window.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    torch.fx.experimental._config.use_duck_shape = False  # or sizes that happen to be equal would have to stay so
+    torch.fx.experimental._config.use_duck_shape = False  # or two sizes that are equal at first would be tied
     return torch.compile(function, dynamic=True)
 
 
 class _TargetLogprob(torch.autograd.Function):
-    """log_softmax(logits)[target]. It and its gradient overwrite the logits, where autograd would make three copies."""
+    """log_softmax(logits)[target]. Both passes work in the logits' own memory, where autograd makes three copies."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:

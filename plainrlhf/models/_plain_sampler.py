@@ -20,7 +20,7 @@ def generate(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: S
 
 
 def _together(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: Sampling) -> Sampled:
-    """Equal prompts are read once, and a sequence that has ended leaves the cache."""
+    """Sample these prompts as one batch. Equal prompts are read once, and a sequence that ends leaves the cache."""
     device = policy.core.device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     ids = pad_sequence(list(map(torch.tensor, distinct)), True, padding_value=-1, padding_side="left").to(device)
@@ -32,7 +32,8 @@ def _together(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: 
     sampled = Sampled(torch.full(draws.shape, -1, device=device), torch.zeros_like(draws))
 
     running = torch.arange(len(prompts), device=device)  # the sequences that have not ended
-    cache_rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)  # of each of those
+    # For each running sequence, its row in the cache. At first, equal prompts share one.
+    cache_rows = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device)
     for step in range(draws.shape[1]):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask.long(), "position_ids": positions}

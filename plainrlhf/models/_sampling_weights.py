@@ -16,11 +16,12 @@ from plainrlhf.models._model import Model
 
 @contextlib.contextmanager
 def cast_once(policy: Model) -> Iterator[None]:
-    """Meanwhile each linear layer multiplies with a matrix in the compute dtype."""
+    """In this block, linear layers hold their weights in the compute dtype, and on a CPU take a faster kernel."""
     dtype = policy.compute_dtype
     with contextlib.ExitStack() as stack:
 
         def replace(holder: dict[str, Any], name: str, value: object) -> None:
+            """Set an entry until the block ends."""
             if name in holder:
                 stack.callback(holder.__setitem__, name, holder[name])
             else:
@@ -33,7 +34,7 @@ def cast_once(policy: Model) -> Iterator[None]:
                 merged = layer.get_merged_weights(layer.active_adapters)
                 replace(vars(layer), "get_merged_weights", lambda adapters, merged=merged: merged)
 
-        # A compiled layer would be compiled again for a new `forward`.
+        # Compiled layers keep their kernel, since a new `forward` would have them compiled again.
         if dtype == torch.float32 and not policy.compiles_decoding:
             for layer in layers:
                 if _gains_from_onednn(layer):
@@ -52,11 +53,10 @@ def _if_they_fit(layers: list[Any], policy: Model) -> list[Any]:
 
 
 def _gains_from_onednn(layer: Any) -> bool:
-    """On an x86 CPU it multiplies a few rows with a large matrix up to twice as fast as MKL."""
+    """On an x86 CPU, oneDNN multiplies a few rows with a large matrix up to twice as fast as torch's default, MKL."""
     is_large = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.weight.numel() >= 2**18
-    return (
-        is_large and layer.weight.is_cpu and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    )
+    has_both_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return is_large and layer.weight.is_cpu and has_both_libraries
 
 
 def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -142,6 +142,12 @@ def test_other_tokens_no_change_and_other_steps_are_named(launched):
     assert cut.endswith("their held-out rows") and same.startswith("identical") and "after 3 steps" in longer
 
 
+def test_the_table_names_a_rate_that_differs_because_the_lengths_do(launched, capsys):
+    _, longer = study(["dpo.py --max-steps 2", "dpo.py --max-steps 25"], "loss", seeds=1)
+    assert longer["differing_flags"] == {"--learning-rate": pytest.approx([8e-6, 1e-5]), "--max-steps": [25, 2]}
+    assert "--learning-rate 8e-06 (1e-05), --max-steps 25 (2)" in capsys.readouterr().out
+
+
 def test_a_kl_from_a_refreshed_reference_gets_no_verdict(launched):
     script, edits = kit.worked_edits()["a_refreshed_reference"]
     arms = ["grpo.py", f"{kit.edited(script, 'mine', *edits)}.py --refresh-every 1", "grpo.py --kl-coef 0.2"]
