@@ -7,6 +7,7 @@ user's row as text, a chat or a number.
 
 from plainrlhf.chat._loading import base_model
 from plainrlhf.chat._loading import load as load_tokenizer
+from plainrlhf.chat._responses import as_answer, readable
 from plainrlhf.chat._row import Row, Unusable
 from plainrlhf.chat._tokenizer import Tokenizer
 from plainrlhf.chat._turns import Turns

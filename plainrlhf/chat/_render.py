@@ -10,13 +10,13 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from plainrlhf.chat import values
+from plainrlhf.chat import _reasoning, values
 from plainrlhf.chat._row import Row, Unusable
-from plainrlhf.chat._template_probe import DISGUISE, MARK, REASONING_KEYS, THINKING_ON, Template, any_of, broken
+from plainrlhf.chat._template_probe import DISGUISE, MARK, Template, any_of, broken
 from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Message
 
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS, *values.WEIGHT_KEYS}
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", *_reasoning.KEYS, *values.WEIGHT_KEYS}
 _DROPS_REASONING = "the chat template drops the reasoning of earlier turns"
 _ANCHOR = re.compile(rf"{MARK}(\d+)x")
 
@@ -79,8 +79,39 @@ class Chats:
         return text + started
 
     def for_reward(self, prompt: Chat, completion: str, options: Columns) -> str:
-        chat = _joined(prompt, [{"role": "assistant", "content": completion}], prompt[-1]["role"] == "assistant")
-        return self._template.render(*self.prepare(chat, options, set()))
+        """A sampled response as `with_answer` writes it for a scorer, except that no response is refused."""
+        is_started = prompt[-1]["role"] == "assistant"
+        chat = _joined(prompt, [{"role": "assistant", "content": completion}], is_started)
+        return self._template.render(*self._prepare_for_scorer(chat, options, set()))
+
+    def _prepare_for_scorer(self, chat: Chat, options: Columns, notes: set[str]) -> tuple[Chat, Columns]:
+        """As `prepare`, in a way that depends on nothing that a sampled response could not tell.
+
+        A response does not tell how a row spaced its think tags, or whether the other answer of its pair had reasoning.
+        """
+        last = self._finished(chat[-1])
+        if last["role"] == "assistant" and self._template.lays_out_reasoning:
+            last = _reasoning.trimmed(last)
+        if _reasoning.parts(last).reasoning:
+            options = _reasoning.THINKING_ON | options
+        return self.prepare([*chat[:-1], last], options, notes)
+
+    def _prepare_for_policy(self, chat: Chat, row: Row) -> tuple[Chat, Columns]:
+        """As `prepare`. Reasoning in any of the row's answers switches thinking on, so that all get the same prompt."""
+        last_messages = [_reasoning.finished(answer[-1]) for answer in row.answers if answer]
+        options = row.template_kwargs
+        if any(_reasoning.parts(message).reasoning for message in last_messages):
+            options = _reasoning.THINKING_ON | options
+        if self._template.lays_out_reasoning:  # any other template writes an open think block as it stands
+            chat = [*chat[:-1], self._finished(chat[-1])]
+        return self.prepare(chat, options, row.notes)
+
+    def _finished(self, message: Message) -> Message:
+        """The message with its think block closed, before any stop token, if the block was left open."""
+        if not _reasoning.is_unfinished(message):
+            return message
+        content, _ = self.strip_stops(message["content"], keep_words=True)
+        return _reasoning.finished(message | {"content": content})
 
     def by_turn(self, row: Row) -> list[Row]:
         """The row or, if the template writes a past turn otherwise than the model does, a row for each trained turn."""
@@ -105,10 +136,11 @@ class Chats:
         if not for_scorer and turns[-1] < len(chat) - 1:
             chat = chat[: turns[-1] + 1]
             row.notes.add("messages after the last trained turn are left out")
-        options = row.template_kwargs
-        if any(_reasoning_and_answer(each[-1])[0] for each in row.answers if each):
-            options = THINKING_ON | options
-        chat, options = self.prepare(chat, options, row.notes)
+        ends_while_thinking = _reasoning.is_unfinished(chat[-1]) and not chat[-1].get("tool_calls")
+        if for_scorer:
+            chat, options = self._prepare_for_scorer(chat, row.template_kwargs, row.notes)
+        else:
+            chat, options = self._prepare_for_policy(chat, row)
 
         text, starts = self._rendered(chat, turns, options, for_scorer)
         if for_scorer:
@@ -116,6 +148,8 @@ class Chats:
             own_texts = {turns[-1]: text[starts[-1] :]}
         else:
             text = self._with_last_stop(text, starts[-1], chat[-1])
+            if ends_while_thinking:
+                text = self._ending_in_reasoning(text, starts[-1], chat[-1])
             earlier = zip(turns, starts, starts[1:], strict=False)
             spans = [Span(start, self._end(text, start, limit, chat[turn])) for turn, start, limit in earlier]
             spans.append(Span(starts[-1], len(text)))
@@ -154,16 +188,18 @@ class Chats:
         return message
 
     def _with_reasoning(self, message: Message) -> Message:
-        """Its reasoning where this template looks for it."""
-        reasoning, answer = _reasoning_and_answer(message)
+        """The message with its reasoning where this template looks for it."""
+        reasoning, answer = _reasoning.parts(message)
         key = self._template.reasoning_key
-        is_inline = answer != message["content"]
-        if not reasoning or (is_inline and (self._template.keeps_inline or not key)):
+        has_think_tags = answer != message["content"]
+        if not reasoning and not has_think_tags:
             return message
-        rest = {name: value for name, value in message.items() if name not in REASONING_KEYS}
-        if key:
+        if has_think_tags and (self._template.keeps_inline or not key):
+            return message
+        rest = _reasoning.without_fields(message)
+        if key and reasoning:
             return rest | {key: reasoning, "content": answer}
-        return rest | {"content": f"<think>\n{reasoning}\n</think>\n\n{answer}"}
+        return rest | {"content": _reasoning.in_tags(reasoning, answer)}
 
     def _rendered(self, chat: Chat, turns: list[int], options: Columns, for_scorer: bool) -> tuple[str, list[int]]:
         """The text, and where each turn starts: after an anchor in the message before, and the header after it."""
@@ -175,7 +211,7 @@ class Chats:
             for_scorer or self._template.keeps_inline or self._template.reasoning_key
         ):  # it would cut at a think tag
             marked[-1] = marked[-1] | {"content": re.sub("(</?th)(ink>)", rf"\g<1>{DISGUISE}\2", chat[-1]["content"])}
-        text = self._template.render(marked, options).replace(DISGUISE, "")
+        text = self._template.render(marked, options)
 
         headers: dict[int, str] = {}  # what leads from each turn's anchor to its answer at inference
         by_kind: dict[object, str] = {}  # one rendering for each kind of message before a turn, so the cost is linear
@@ -208,6 +244,15 @@ class Chats:
             return text + self._eos
         end = self._template.call_end if message.get("tool_calls") else self._template.turn_end
         return text + (end or self._eos)
+
+    def _ending_in_reasoning(self, text: str, start: int, message: Message) -> str:
+        """The text without the markup that closes its last reasoning, which would teach a policy to stop thinking."""
+        reasoning = _reasoning.parts(message).reasoning.strip()
+        closing = text.rfind(self._template.reasoning_closing, start)
+        if not reasoning or closing < 0:
+            return text
+        _, stop = self.strip_stops(text)
+        return text[:closing].rstrip() + stop
 
     def _end(self, text: str, start: int, limit: int, message: Message) -> int:
         """Of an earlier turn: after its stop token or, in a template of plain words, its closing."""
@@ -284,17 +329,6 @@ def _as_at_inference(header: str, rest: str) -> str:
 # Templates silently skip what they do not know, so each rendering is checked against its chat.
 
 
-def _reasoning_and_answer(message: Message) -> tuple[str, str]:
-    """An assistant's reasoning may have a field of its own, or stand in think tags."""
-    for key in REASONING_KEYS:
-        if isinstance(message.get(key), str) and message[key].strip():
-            return message[key], message["content"]
-    before, tag, after = message["content"].partition("</think>")
-    if not tag:
-        return "", message["content"]
-    return before.strip().removeprefix("<think>").strip("\n"), after.lstrip("\n")
-
-
 def _check_nothing_lost(chat: Chat, options: Columns, text: str, turns: dict[int, str], notes: set[str]) -> None:
     """Refuse a loss that changes what is learned, and note any other. `turns` has the trained messages' own text."""
     for tool in options.get("tools") or []:
@@ -313,7 +347,7 @@ def _check_message(message: Message, text: str, is_last_answer: bool, notes: set
         raise _loss("a tool call")
     words = message["content"]
     if message["role"] == "assistant":
-        reasoning, words = _reasoning_and_answer(message)
+        reasoning, words = _reasoning.parts(message)
         if not _shows(text, reasoning):
             if is_last_answer:
                 raise _loss("the answer's reasoning")

@@ -9,10 +9,12 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import transformers
 
 from plainrlhf import console
+from plainrlhf.chat import _reasoning
 from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Message
 
@@ -22,9 +24,8 @@ MARK = f"{0x7F3A91C0E5B2:x}"  # stands for a text, to find where a template puts
 BREAK = f"{0x7F3A91C0E5B3:x}"  # goes inside a control token that is to stay text
 DISGUISE = f"{0x7F3A91C0E5B4:x}"  # goes inside a tag that the template must not see
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-THINKING_ON = {"enable_thinking": True, "thinking": True}
 _TAG = re.compile("think|thought|reason|channel|tool|function|arg_|answer", re.IGNORECASE)
+_BRACKETED = re.compile(r"[<\[][^<>\[\]]+[>\]]")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 USER: Message = {"role": "user", "content": "a"}
 _ANSWER: Message = {"role": "assistant", "content": MARK}
@@ -53,12 +54,21 @@ def calling(*calls: tuple[str, Columns, str]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": spelled}
 
 
+class ReasoningMarkup(NamedTuple):
+    """What a family writes in place of think tags. The examples are gpt-oss's."""
+
+    opening: str  # <|channel|>analysis<|message|>
+    closing: str  # <|end|>
+    next_message: str  # <|start|>assistant
+
+
 class Template:
     # What a template wants of its messages. Each is switched on if it is found to be needed.
     _wants_parts = False  # a content as a list of parts, as multimodal models do
     _wants_string_arguments = False  # a call's arguments as JSON text, as DeepSeek does
     _wants_null_content = False  # None beside a call, and not an empty text
     _wants_tools_in_system = False  # the tools in the system message, as Phi-4-mini does
+    _wants_thought_in_content = False  # the last turn's reasoning in its content, as Gemma 4's first templates do
 
     def __init__(self, hf: transformers.PreTrainedTokenizerBase, model_stops: list[str], date: datetime.date) -> None:
         self._hf = hf
@@ -73,6 +83,7 @@ class Template:
         self.sample = self._try([USER, _ANSWER] * 2)
         self._find_reasoning()
         self._find_turn_ends()
+        self._find_answer_markup()
         self._find_calls()
         self._find_tools()
 
@@ -87,13 +98,16 @@ class Template:
             if chat[0]["role"] != "system":
                 chat = [{"role": "system", "content": ""}, *chat]
             chat = [chat[0] | {"tools": json.dumps(options["tools"], ensure_ascii=False)}, *chat[1:]]
+        if self._wants_thought_in_content:
+            chat = [*chat[:-1], _with_thought_channel(chat[-1])]
         options = options | {"tokenize": False, "add_generation_prompt": generation_prompt}
         if "strftime_now" in self.source and isinstance(self._hf.chat_template, str):
             options["chat_template"] = _TODAY.sub(lambda call: json.dumps(self._date.strftime(call[2])), self.source)
         try:
-            return self._hf.apply_chat_template(list(map(self._as_wanted, chat)), **options)
+            text = self._hf.apply_chat_template(list(map(self._as_wanted, chat)), **options)
         except Exception as error:  # a template is a program
             raise UserError(f"the chat template refuses this row: {console.first_line(error)}") from None
+        return text.replace(DISGUISE, "")
 
     def _as_wanted(self, message: Message) -> Message:
         calls = message.get("tool_calls")
@@ -111,16 +125,18 @@ class Template:
         except UserError:  # a missing or broken template only matters once a row needs it
             return ""
 
+    def _with_reasoning(self, fields: dict[str, str]) -> str:
+        """The rendering of an answer that has these fields, or an empty text if their `MARK` does not show."""
+        text = self._try([USER, _ANSWER | {"content": _AFTER} | fields], False, **_reasoning.THINKING_ON)
+        return text if MARK in text else ""
+
     def _find_reasoning(self) -> None:
-        """It reads reasoning from the field `reasoning_key`, and `keeps_inline` if think tags survive as text."""
-
-        def shown(**fields: str) -> str:
-            text = self._try([USER, _ANSWER | {"content": _AFTER} | fields], False, **THINKING_ON)
-            return text if MARK in text else ""
-
-        self.reasoning_key = next((key for key in REASONING_KEYS if shown(**{key: MARK})), None)
-        inline = shown(content=f"<think>\n{MARK}\n</think>\n\n{_AFTER}")
-        in_own_form = shown(**{self.reasoning_key: MARK}) if self.reasoning_key else inline
+        """Find `reasoning_key`, the field that the template reads, and `keeps_inline`: do think tags pass through?"""
+        if "<channel|>" in self.source:  # all of Gemma 4's templates name its markup, but the first ones only strip it
+            self._wants_thought_in_content = not self._with_reasoning({_reasoning.KEYS[0]: MARK})
+        self.reasoning_key = next((key for key in _reasoning.KEYS if self._with_reasoning({key: MARK})), None)
+        inline = self._with_reasoning({"content": _reasoning.in_tags(MARK, _AFTER)})
+        in_own_form = self._with_reasoning({self.reasoning_key: MARK}) if self.reasoning_key else inline
         self.keeps_inline = bool(inline) and inline.count("</think>") == in_own_form.count("</think>")
         # gpt-oss puts <|end|> between the reasoning and the answer, where it ends no turn.
         before_answer = in_own_form.rpartition(MARK)[2].rpartition(_AFTER)[0]
@@ -151,6 +167,34 @@ class Template:
         self.earlier_turn_end = self.turn_end
         if at_the_end and in_gap and not in_closing and self.gap.lstrip().startswith(in_gap[0]):
             self.earlier_turn_end = in_gap[0]
+
+    def _find_answer_markup(self) -> None:
+        """Find what the model itself writes around an answer and around reasoning, after the generation prompt.
+
+        `answer_opening` and `answer_ending` stand around an answer that has no reasoning, before the stop token.
+        `reasoning_markup` is None if the template has think tags, or no place for reasoning.
+        `lays_out_reasoning` is false if the template treats think tags as any other text.
+        """
+        asking = self._try([USER], generation_prompt=True, **_reasoning.THINKING_ON)
+        before_answer, _, after_answer = self._try([USER, _ANSWER], False, **_reasoning.THINKING_ON).partition(MARK)
+        self.answer_opening = before_answer.removeprefix(asking) if before_answer.startswith(asking) else ""
+        self.answer_ending = after_answer.partition(self.turn_end)[0] if self.turn_end else ""
+        self.lays_out_reasoning = bool(self.reasoning_key) or asking.rstrip().endswith("<think>")
+
+        self.reasoning_markup: ReasoningMarkup | None = None
+        if not self.reasoning_key:
+            return
+        before_reasoning, _, after_reasoning = self._with_reasoning({self.reasoning_key: MARK}).partition(MARK)
+        separator = after_reasoning.partition(_AFTER)[0].removesuffix(self.answer_opening)
+        opening = before_reasoning.removeprefix(asking).strip()
+        closing = _BRACKETED.search(separator)
+        if closing and closing[0] != "</think>" and opening and before_reasoning.startswith(asking):
+            self.reasoning_markup = ReasoningMarkup(opening, closing[0], separator[closing.end() :].strip())
+
+    @property
+    def reasoning_closing(self) -> str:
+        """The tag or token that ends the reasoning."""
+        return self.reasoning_markup.closing if self.reasoning_markup else "</think>"
 
     def _tokens_in(self, text: str) -> list[str]:
         return [token for token in self._added.findall(text) if token not in self._inside_a_turn]
@@ -188,6 +232,15 @@ class Template:
         if not self.knows_tools:
             self._wants_tools_in_system = True
             self.knows_tools = self._wants_tools_in_system = MARK in self._try([USER], tools=tools)
+
+
+def _with_thought_channel(message: Message) -> Message:
+    """The message with its reasoning written as Gemma 4 writes it, disguised so that the template leaves it in."""
+    reasoning = message.get(_reasoning.KEYS[0])
+    if not reasoning or message.get("tool_calls"):  # beside a tool call, the template writes the reasoning itself
+        return message
+    thought = f"<|{DISGUISE}channel>thought\n{reasoning}\n<{DISGUISE}channel|>"
+    return _reasoning.without_fields(message) | {"content": thought + message["content"]}
 
 
 def _with_string_arguments(call: Columns) -> Columns:

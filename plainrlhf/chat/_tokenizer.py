@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import tokenizers
@@ -134,20 +135,42 @@ class Tokenizer:
         """An answer without what its chat template puts into every answer, such as an empty think block."""
         start = _shared_length(answer, self._answer_frame.opening)
         end = len(answer) - _shared_ending(answer, self._answer_frame.ending)
-        return answer[start:end]
+        own = answer[start:end]
+        if self.template.reasoning_closing in self.decode(own):
+            markup = self._reasoning_ids - Counter(answer[:start] + answer[end:])
+            for token in (markup & Counter(own)).elements():
+                own.remove(token)
+        return own
+
+    @functools.cached_property
+    def _reasoning_ids(self) -> Counter[int]:
+        """The ids that the chat template puts into any answer that has reasoning."""
+        one, other = self._two_answers(for_scorer=False, has_reasoning=True)
+        return Counter(one) & Counter(other)
+
+    def _two_answers(self, for_scorer: bool, has_reasoning: bool = False) -> list[list[int]]:
+        """The ids of two answers with nothing in common but what the chat template puts there."""
+        answers = []
+        for word in ("x", "7"):
+            reasoning = {"reasoning_content": word} if has_reasoning else {}
+            answers.append([{"role": "assistant", "content": word} | reasoning])
+        try:
+            return [tokens.answer for tokens in self.encode_answers(Row([USER], answers), for_scorer)]
+        except (UserError, Unusable):  # a missing or broken template only matters once a row needs it
+            return [[], []]
 
     def _frame(self, for_scorer: bool) -> _Frame:
-        """The ids that the chat template puts around any answer: those that two unlike answers have in common."""
-        row = Row([USER], [[{"role": "assistant", "content": content}] for content in ("x", "7")])
-        try:
-            one, other = (tokens.answer for tokens in self.encode_answers(row, for_scorer))
-        except (UserError, Unusable):  # a missing or broken template only matters once a row needs it
-            return _Frame([], [])
+        """The ids that the chat template puts around any answer."""
+        one, other = self._two_answers(for_scorer)
         return _Frame(one[: _shared_length(one, other)], one[len(one) - _shared_ending(one, other) :])
 
     @functools.cached_property
     def _answer_frame(self) -> _Frame:
         return self._frame(for_scorer=False)
+
+    @functools.cached_property
+    def _scorer_frame(self) -> _Frame:
+        return self._frame(for_scorer=True)
 
     # Changing it
 
@@ -231,9 +254,9 @@ class Tokenizer:
         controls -= {self.hf.unk_token}
         # An ordinary word that serves as the pad is none, and tags stay as they are.
         controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
-        self._control_ids = {added[token] for token in controls}
+        self.control_ids = {added[token] for token in controls}
         self.chats = Chats(template, stops, sorted(controls), self.hf.eos_token or "")
-        for cached in ("_mender", "_answer_frame"):
+        for cached in ("_mender", "_answer_frame", "_scorer_frame", "_reasoning_ids"):
             vars(self).pop(cached, None)
 
     # Rows to ids
@@ -289,10 +312,15 @@ class Tokenizer:
         return ids
 
     def cut(self, tokens: Tokens, length: int, for_scorer: bool) -> Tokens:
-        """The first `length` tokens. An encoder keeps its closing token."""
-        if for_scorer and self.hf.cls_token and tokens.size > length:
-            return Tokens(tokens.ids[: length - len(self._closing)] + self._closing, tokens.scored[:length])
-        return Tokens(tokens.ids[:length], tokens.scored[:length])
+        """The first `length` tokens. For a scorer they end as the whole text does, as every response that it scores."""
+        if not for_scorer or tokens.size <= length:
+            return Tokens(tokens.ids[:length], tokens.scored[:length])
+        endings = [self._scorer_frame.ending, self._closing, *([stop, *self._closing] for stop in self.stop_ids)]
+        ending_length = min(max(_shared_ending(tokens.ids, ending) for ending in endings), length)
+        kept = length - ending_length
+        has_answer_left = any(tokens.scored[:kept])
+        ids = tokens.ids[:kept] + tokens.ids[tokens.size - ending_length :]
+        return Tokens(ids, tokens.scored[:kept] + [has_answer_left] * ending_length)
 
     def _check_ids(self, sequences: list[list[int]]) -> None:
         if wrong := [token for ids in sequences for token in ids if not 0 <= token < self.size]:
@@ -369,7 +397,7 @@ class Tokenizer:
     def _settled(self, text: str) -> str:
         """Where the vocabulary itself would form a broken control token again, spaces have to break it."""
         if BREAK in text and self.hf.is_fast:
-            formed = sum(token in self._control_ids for token in self._encode([text])[0])
+            formed = sum(token in self.control_ids for token in self._encode([text])[0])
             if formed <= len(self.chats.control.findall(text)):
                 return text
         return text.replace(BREAK, " " * len(BREAK))

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from plainrlhf.chat import values
+from plainrlhf.chat import _responses, values
 from plainrlhf.chat._row import Row
 from plainrlhf.chat._template_probe import MARK, USER, any_of, broken, calling
 from plainrlhf.chat._tokenizer import Tokenizer
@@ -86,16 +86,19 @@ class Turns:
 
     def tool_calls(self, response: list[int], tools: list[Columns] | None) -> list[Columns]:
         """Each call in a response, as its `name` and `arguments`. Both are empty if it is malformed."""
-        return self.call_reader.read(self.text(response, special=True), [values.tool(tool) for tool in tools or []])
+        text = self.tokenizer.decode(response)
+        if self.tokenizer.decode(self._asking).rstrip().endswith("<think>"):  # a call does not count while thinking
+            text = "<think>" + text
+        return self.call_reader.read(text, [values.tool(tool) for tool in tools or []])
 
-    def text(self, response: list[int], special: bool = False) -> str:
-        """If the template opened a think block that the response never closes, the text shows that."""
-        text = self.tokenizer.decode(response, special)
-        return f"<think>{text}" if self._opens_thinking and "</think>" not in text else text
+    def text(self, response: list[int]) -> str:
+        """A response as an environment reads it, with any reasoning in think tags."""
+        return _responses.readable_turn(self.tokenizer, self._asking, response)
 
     @functools.cached_property
-    def _opens_thinking(self) -> bool:
-        return self.tokenizer.chats.prompt(Row([USER], template_kwargs=self._options)).rstrip().endswith("<think>")
+    def _asking(self) -> list[int]:
+        """A prompt that asks for a response. Its end shows whether the template opens the reasoning."""
+        return self.tokenizer.encode_prompt(Row([USER], template_kwargs=self._options))
 
     @functools.cached_property
     def call_reader(self) -> CallReader:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from plainrlhf import models
+from plainrlhf import chat, models
 from plainrlhf.data import Tokenizer
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Columns, Prompt, Tokens
@@ -110,7 +110,7 @@ class Rewards:
     def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], responses: list[list[int]]) -> Tensor:
         sequences = []
         for prompt, response in zip(prompts, responses, strict=True):
-            text = completion(self.tokenizer, prompt, response)
+            text = chat.as_answer(self.tokenizer, prompt, response)
             ids = model.tokenizer.encode_for_reward(prompt.text, text, prompt.template_kwargs)
             sequences.append(Tokens.join([], ids))
         pad_id = model.tokenizer.hf.pad_token_id or 0
@@ -145,9 +145,5 @@ def ask(
 
 
 def completion(tokenizer: Tokenizer, prompt: Prompt, response: list[int]) -> str:
-    """A response as a reader sees it."""
-    if isinstance(prompt.text, list):
-        return tokenizer.decode(response, special=False)
-    # Decoded after its prompt: alone, SentencePiece would drop its first space.
-    before = tokenizer.decode(prompt.ids, special=False)
-    return tokenizer.decode(prompt.ids + response, special=False)[len(before) :]
+    """A response as a reward function gets it: text without control tokens, with any reasoning in think tags."""
+    return chat.readable(tokenizer, prompt, response)

@@ -95,6 +95,17 @@ def test_gemmas_turn_tokens_are_added_with_its_template():
     assert encoded(tokenizer, chat("Q"), [call("OBAN")], tools=TOOLS)[1].endswith("<tool_call|><|tool_response>")
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("gemma4")])
+def test_every_gemma_4_template_trains_reasoning_in_gemmas_own_markup(name):
+    tokenizer = tokenizer_for(name)
+    for message in ({"content": "A", "reasoning_content": "WHY"}, {"content": "<think>\nWHY\n</think>\n\nA"}):
+        _, text, _ = encoded(tokenizer, chat("Q"), [{"role": "assistant"} | message])
+        assert text == "<|channel>thought\nWHY\n<channel|>A<turn|>"
+    tokens, _, notes = encoded(tokenizer, chat("Q", "<think>EARLY</think>A", "Q"), chat("B", first="assistant"))
+    assert "EARLY" not in tokenizer.decode(tokens.ids)
+    assert notes == {"the chat template drops the reasoning of earlier turns"}
+
+
 def test_a_row_cannot_replace_the_template():
     with pytest.raises(UserError, match="data is never run as a template"):
         kit.preview("sft", [{"messages": chat("a", "b"), "chat_template_kwargs": {"chat_template": "{{ 1/0 }}"}}])

@@ -188,6 +188,8 @@ def test_an_answers_own_tokens_leave_out_the_templates(name):
     tokenizer = tokenizer_for(name)
     (tokens,) = tokenizer.encode_answers(Row(chat("Q"), [chat("Yes", first="assistant")]))
     assert tokenizer.decode(tokenizer.own_tokens(tokens.answer)) == "Yes"
+    (tokens,) = tokenizer.encode_answers(Row(chat("Q"), [chat("<think>\nODD\n</think>\n\nYES", first="assistant")]))
+    assert tokenizer.decode(tokenizer.own_tokens(tokens.answer)) == "ODDYES"
 
 
 @pytest.mark.parametrize(("words", "nll_weight"), [("", 0), ("It was the best of all, and so: ", 1)])
