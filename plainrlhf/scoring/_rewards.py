@@ -1,6 +1,7 @@
 """A reward model and the user's functions, asked about a batch of responses and summed."""
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,11 @@ from plainrlhf.records import Batch, Columns, Prompt, Tokens
 from plainrlhf.scoring._functions import Flags, Functions
 
 OUR_METRICS = {"step", "seconds", "score", "ended", "length", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
+_Episode = tuple[tuple[int, ...], tuple[int, ...]]  # the ids of a prompt and of its response
+
+
+def _episode(prompt: Prompt, response: list[int]) -> _Episode:
+    return tuple(prompt.ids), tuple(response)
 
 
 @dataclass
@@ -55,7 +61,7 @@ class Rewards:
         self._functions = functions or Functions(flags)
         self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
         self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self.names))
-        self._extras: list[tuple[list[int], Columns]] = []  # of the last batch's responses
+        self._extras: list[tuple[_Episode, Columns]] = []  # each reward and logged column, for the last batch
         self._model = None
         if name := flags.reward_model:
             as_pair = None if flags.reward_input is None else flags.reward_input == "pair"
@@ -77,10 +83,10 @@ class Rewards:
         table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
         has_failed = table.isinf().any(1)
         table[table.isinf()] = math.nan
-        self._extras = [
-            (response, extra | dict(zip(self.names, own, strict=True)))
-            for response, extra, own in zip(responses, reply.extras, table.tolist(), strict=True)
-        ]
+        self._extras = []
+        for prompt, response, logged_columns, own in zip(prompts, responses, reply.extras, table.tolist(), strict=True):
+            each_reward = dict(zip(self.names, own, strict=True))
+            self._extras.append((_episode(prompt, response), logged_columns | each_reward))
         total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1) | has_failed, math.nan)
         logged = {name: torch.tensor(values) for name, values in reply.metrics.items()}
         return total, dict(zip(self.names, table.T, strict=True)) | logged
@@ -94,7 +100,7 @@ class Rewards:
             first_rows = {tuple(prompts[row].ids): row for row in reversed(rows)}
             group = [row for row in rows if count and prompts[row].ids == prompts[0].ids]
             rows = sorted({*group, *sorted(first_rows.values())[:count]})
-        extras = {id(response): extra for response, extra in self._extras}
+        extras = self._extras_of(prompts, responses)
         samples = []
         for row in rows:
             asked = prompts[row].text
@@ -103,8 +109,19 @@ class Rewards:
                 "completion": completion(self.tokenizer, prompts[row], responses[row]),
                 "score": scores[row].item(),
             }
-            samples.append(extras.get(id(responses[row]), {}) | sample | {"columns": prompts[row].columns})
+            samples.append(extras[row] | sample | {"columns": prompts[row].columns})
         return samples
+
+    def _extras_of(self, prompts: Sequence[Prompt], responses: list[list[int]]) -> list[Columns]:
+        """What the last call found for each episode, or nothing if it did not see it. Equal episodes go in order."""
+        waiting: dict[_Episode, deque[Columns]] = defaultdict(deque)
+        for episode, extras in self._extras:
+            waiting[episode].append(extras)
+        found = []
+        for prompt, response in zip(prompts, responses, strict=True):
+            queue = waiting[_episode(prompt, response)]
+            found.append(queue.popleft() if queue else {})
+        return found
 
     @torch.no_grad()
     def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], responses: list[list[int]]) -> Tensor:

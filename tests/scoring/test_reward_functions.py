@@ -12,9 +12,11 @@ import pytest
 import torch
 from running import in_child
 
+import common
 import grpo
-from plainrlhf import scoring
+from plainrlhf import data, models, parallel, scoring
 from plainrlhf.console import StepError, UserError
+from plainrlhf.records import Prompt
 
 
 def functions(source, *names):
@@ -145,3 +147,16 @@ def test_an_edited_function_is_named_on_resume(capsys):
     kit.train("grpo", reward_fn=on_third_call("pass"), save_every=2)
     kit.train("grpo", reward_fn=on_third_call("print()"), resume=True, max_steps=3)
     assert "judge.py has changed" in capsys.readouterr().err
+
+
+def test_samples_keep_their_extras_when_responses_are_copied_reordered_or_equal():
+    Path("places.py").write_text("def place(completions, **unused):\n    return list(range(len(completions)))\n")
+    flags = scoring.Flags(reward_fn=["places.py:place"])
+    tokenizer = data.load_tokenizer(kit.tiny())
+    workers = parallel.Workers(parallel.Flags())
+    rewards = scoring.Rewards(flags, models.Flags(kit.tiny()), tokenizer, workers, None, common.collate)
+    prompts = [Prompt([5], "a")] * 3
+    same = [6]
+    scores, _ = rewards(prompts, [same, same, [7]])
+    samples = rewards.samples(prompts, [[7], [6], [6]], scores[[2, 0, 1]])
+    assert [sample["reward/place"] for sample in samples] == [2, 0, 1]
