@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from plainrlhf import EXAMPLES, _seeding, chat, console, data
+from plainrlhf._time_limit import TimeLimit
 from plainrlhf.console import FREE_ON_RESUME, PATH, Positive, StepError, UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.records import Columns, Prompt
 from plainrlhf.scoring._conversions import as_score, brief
 from plainrlhf.scoring._rewards import OUR_METRICS
-from plainrlhf.scoring._time_limit import TimeLimit
 from plainrlhf.scoring._user_calls import UserCalls, blaming, required_by, wanted_by
 
 _EXAMPLE = f"{EXAMPLES / 'doors.py'}:Doors"

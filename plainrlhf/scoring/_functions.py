@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
+from plainrlhf._time_limit import TimeLimit
 from plainrlhf.console import FREE_ON_RESUME, PATH, Positive, StepError, UserError
 from plainrlhf.records import Columns
 from plainrlhf.scoring._conversions import as_scores
-from plainrlhf.scoring._time_limit import TimeLimit
 from plainrlhf.scoring._user_calls import UserCalls, blaming, required_by, wanted_by
 
 

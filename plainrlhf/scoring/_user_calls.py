@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from plainrlhf import console
+from plainrlhf._time_limit import Interrupted, TimeLimit
 from plainrlhf._user_code import Importer
 from plainrlhf.console import StepError, UserError
 from plainrlhf.records import Columns
-from plainrlhf.scoring._time_limit import Interrupted, TimeLimit
 
 
 class UserCalls:
