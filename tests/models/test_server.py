@@ -1,18 +1,24 @@
 """--vllm-url against a fake server. `make test-vllm` has a real one."""
 
 import importlib
+import json
 import math
+import os
+import shutil
+import signal
+import threading
+import time
 from pathlib import Path
 
 import kit
 import pytest
 import torch
 from fake_vllm import serving
-from running import assert_same_run, free_port, on_two_processes
+from running import assert_same_run, free_port, in_child, on_two_processes
 
 import common
-from plainrlhf import console, models, runtime
-from plainrlhf.console import UserError
+from plainrlhf import console, models, parallel, runtime
+from plainrlhf.console import StepError, UserError
 from plainrlhf.examples import answer_key
 
 
@@ -47,10 +53,10 @@ def test_a_group_is_a_request_and_weights_go_over_only_when_they_have_changed():
 @pytest.mark.parametrize(
     ("fault", "flags", "message"),
     [
-        ("ignores reloads", {}, "does not follow a change in the output head"),
-        ("ignores reloads", {"lora_rank": 2}, "does not follow a change in the adapter"),
-        ("keeps its head", {}, "does not follow a change in the output head"),
-        ("lacks a tensor", {}, "does not follow a change in the layers"),
+        ("ignores reloads", {}, "we changed the policy's output head"),
+        ("ignores reloads", {"lora_rank": 2}, "we changed the policy's adapter"),
+        ("keeps its head", {}, "we changed the policy's output head"),
+        ("lacks a tensor", {}, "we changed the policy's layers"),
         ("gives raw log-probs", {}, "other options.*--logprobs-mode processed_logprobs"),
         ("has a limit", {}, "cut a response short"),
         ("", {"lora_rank": 2, "chat": True}, "no adapter with embedding rows"),
@@ -92,6 +98,216 @@ def test_a_server_that_fails_leaves_the_last_whole_step(fault, monkeypatch):
         with pytest.raises(UserError, match="no usable answer"):
             kit.train("grpo", vllm_url=server.url)
     assert Path("run/checkpoint-1").exists()
+
+
+def after_step_1(monkeypatch, action):
+    """Call `action` once, between the first step and the second."""
+    pending = [action]
+
+    def between_steps(run):
+        while pending:
+            pending.pop()()
+        return False
+
+    monkeypatch.setattr(runtime.TrainingRun, "stop_requested", between_steps)
+
+
+def follower(server, lora_rank=0, folder=None):
+    """The part of a run that speaks to the server."""
+    policy = kit.load_policy(folder or kit.tiny(), lora_rank=lora_rank)
+    model_flags = models.Flags(folder or kit.tiny(), lora_rank=lora_rank)
+    client = models.Server(models.ServerFlags(server.url, "."), model_flags, 64, parallel.Workers(parallel.Flags()))
+    client.follow(policy, policy.hf.save_pretrained)
+    return client
+
+
+def test_a_second_run_takes_the_server_and_the_first_resumes_on_another(monkeypatch):
+    flags = {"learning_rate": 1e-5, "max_steps": 3}  # the policies stay too close for their log-probs to tell
+    with serving(kit.tiny()) as server:
+        kit.train("grpo", vllm_url=server.url, output_dir="straight", **flags)
+        after_step_1(monkeypatch, lambda: kit.train("grpo", vllm_url=server.url, output_dir="second", **flags))
+        loads_before = sum(path == "/collective_rpc" for path, _ in server.requests)
+        with pytest.raises(StepError, match=r"another run has replaced the server's weights.*add --resume"):
+            kit.train("grpo", vllm_url=server.url, **flags)
+    assert sum(path == "/collective_rpc" for path, _ in server.requests) == 2 * loads_before + 3  # none after step 1
+    assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-1"]
+    assert_same_run("second", "straight")
+    with serving(kit.tiny()) as server:
+        kit.train("grpo", vllm_url=server.url, resume=True, **flags)
+    assert_same_run("run", "straight")
+
+
+def test_no_update_is_made_if_another_run_starts_in_the_middle_of_a_batch():
+    with serving(kit.tiny()) as server, kit.gradients() as updates:
+        groups = []
+
+        def start_another_run(path, body):
+            if body.get("max_tokens") == 6:
+                groups.append(body)
+                if len(groups) == 4:  # the last of the second step's two requests
+                    follower(server)
+
+        server.on_request = start_another_run
+        with pytest.raises(StepError, match="another run has replaced"):
+            kit.train("grpo", vllm_url=server.url, learning_rate=1e-5)
+    assert len(updates) == 1 and Path("run/checkpoint-1").exists()
+
+
+def test_a_restarted_server_is_noticed_and_one_in_bf16_is_not_mistaken_for_it():
+    with serving(kit.tiny()) as server:
+        server.model.to(torch.bfloat16)
+        client = follower(server)
+        assert len(client.sample([[5, 6]] * 3, 4, 1.0)) == 3
+        server.weight_version = "default"
+        with pytest.raises(StepError, match="or it was restarted"):
+            client.sample([[5, 6]], 4, 1.0)
+
+
+def test_lora_runs_share_a_server_until_its_base_model_is_replaced(monkeypatch):
+    flags = {"lora_rank": 2, "learning_rate": 0.03}
+    with serving(kit.tiny(), lora_rank=2) as server:
+        after_step_1(monkeypatch, lambda: kit.train("grpo", vllm_url=server.url, output_dir="other", seed=1, **flags))
+        lines = kit.train("grpo", vllm_url=server.url, **flags) + kit.read_rows("other/metrics.jsonl")
+        assert len(lines) == 4 and all(line["sampler_gap"] < 1e-4 for line in lines)
+
+        server.is_in_development_mode = True
+        client = follower(server, lora_rank=2)
+        server.weight_version = "the label of a run that trains all weights"
+        with pytest.raises(StepError, match="another run has replaced"):
+            client.sample([[5, 6]], 4, 1.0)
+
+
+def test_the_smallest_update_is_sent():
+    with serving(kit.tiny()) as server:
+        client = follower(server)
+        weight = client.policy.core.model.norm.weight.data
+        weight[0] = weight[0].nextafter(torch.tensor(2.0))
+        client.sample([[5, 6]], 1, 1.0)
+        assert torch.equal(server.model.model.norm.weight, weight)
+
+
+def with_last(field, value):
+    def spoil(choices):
+        values = choices[0]["token_ids"] if field == "id" else choices[0]["logprobs"]["token_logprobs"]
+        values[-1] = value
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (with_last("log-prob", None), "log-prob that is not a finite number"),
+        (with_last("log-prob", math.nan), "log-prob that is not a finite number"),
+        (with_last("id", 10**6), "id outside the model's vocabulary"),
+        (with_last("id", -1), "id outside the model's vocabulary"),
+        (lambda choices: choices[0]["logprobs"]["token_logprobs"].pop(), r"\d log-probs for \d tokens"),
+        (lambda choices: choices[0]["token_ids"].clear(), "a response of 0 tokens"),
+        (lambda choices: choices[0].update(logprobs=None), "not in vLLM's format"),
+        (list.pop, "3 responses where 4 were asked for"),
+    ],
+)
+def test_a_bad_reply_gives_one_line_and_saves_the_last_step(spoil, message, monkeypatch):
+    def spoil_completions(path, reply):
+        if path == "/v1/completions":
+            spoil(reply["choices"])
+
+    with serving(kit.tiny()) as server, pytest.raises(StepError, match=message) as failure:
+        after_step_1(monkeypatch, lambda: setattr(server, "spoil", spoil_completions))
+        kit.train("grpo", vllm_url=server.url)
+    assert "\n" not in str(failure.value) and Path("run/checkpoint-1").exists()
+
+
+@pytest.mark.parametrize("spoil", [lambda model: model.pop("max_model_len"), lambda m: m.update(max_model_len=None)])
+def test_a_server_that_names_no_context_is_refused(spoil):
+    with serving(kit.tiny()) as server, pytest.raises(StepError, match="/v1/models is not in vLLM's format"):
+        server.spoil = lambda path, reply: spoil(reply["data"][0])
+        kit.train("grpo", vllm_url=server.url)
+
+
+def test_no_padding_id_is_sampled_though_there_are_more_than_a_request_can_forbid():
+    shutil.copytree(kit.tiny(), "padded")
+    model = kit.stock("padded")
+    size = model.config.vocab_size
+    torch.manual_seed(0)
+    model.resize_token_embeddings(size + 1024 + 8, mean_resizing=False)
+    model.save_pretrained("padded")
+    with serving("padded") as server:
+        client = follower(server, folder="padded")
+        server.requests.clear()
+        episodes = client.sample([[5, 6]] * 100, 3, 1.0)
+    assert len(episodes) == 100 and max(max(episode.answer) for episode in episodes) < size
+    assert len(server.requests) > 1  # some responses had to be drawn again
+
+
+@pytest.mark.parametrize("hanging", ["/v1/completions", "/collective_rpc"])
+def test_a_second_ctrl_c_ends_a_request_that_hangs(hanging, monkeypatch):
+    first = threading.Lock()
+
+    def hang(path, body):
+        if path == hanging:
+            if first.acquire(blocking=False):
+                for _ in range(2):
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                    time.sleep(0.2)
+            time.sleep(999)
+
+    def action():
+        with serving(kit.tiny()) as server:
+            after_step_1(monkeypatch, lambda: setattr(server, "on_request", hang))
+            monkeypatch.setattr("sys.argv", ["grpo.py", *kit.arguments("grpo", vllm_url=server.url)])
+            grpo = importlib.import_module("grpo")
+            console.launch(grpo.main, grpo.Config)
+
+    monkeypatch.setattr("plainrlhf._time_limit._GRACE", 999)
+    assert in_child(action) == 128 + signal.SIGINT
+    assert Path("run/checkpoint-1").exists()
+
+
+def test_a_resume_clears_the_weights_of_a_killed_run_and_nothing_else(monkeypatch):
+    Path("shared/plainrlhf-vllm-notes").mkdir(parents=True)
+    flags = {"lora_rank": 2, "vllm_sync_dir": "shared", "save_every": 1}
+
+    def killed():
+        after_step_1(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        with serving(kit.tiny(), lora_rank=2) as server:
+            kit.train("grpo", vllm_url=server.url, **flags)
+
+    assert in_child(killed) == -signal.SIGKILL
+    (left,) = Path("shared").glob("*/*/adapter_model.safetensors")
+    assert left.parent.parent.stat().st_mode & 0o077 == 0  # no other user can read it
+    living = models._vllm_folder.SyncFolder("shared")
+    assert not left.parent.parent.exists()
+    with serving(kit.tiny(), lora_rank=2) as server:
+        kit.train("grpo", vllm_url=server.url, resume=True, **flags)
+    assert living.path.exists() and Path("shared/plainrlhf-vllm-notes").exists()
+
+
+def test_full_weights_are_deleted_as_soon_as_the_server_has_them():
+    with serving(kit.tiny()) as server:
+        client = follower(server)
+    assert client.policy and not list(Path().rglob("*.safetensors"))
+
+
+def test_the_command_follows_the_run():
+    def command(model=None, **flags):
+        return models.server_command("http://127.0.0.1:8000", models.Flags(model or kit.tiny(), **flags), 64) + " "
+
+    assert "--gpu-memory-utilization 0.3 " in command()
+    assert not any(word in command() for word in ("lora", "--quantization", "--trust-remote-code"))
+    assert "--trust-remote-code" in command(trust_remote_code=True)
+    assert "--gpu-memory-utilization 0.45 --enable-lora --max-lora-rank 32 " in command(lora_rank=24)
+    assert "--quantization bitsandbytes" in command(lora_rank=8, load_in_4bit=True)
+    with pytest.raises(UserError, match="rank up to 512"):
+        command(lora_rank=513)
+
+    kit.load_policy(kit.tiny(), lora_rank=128).hf.save_pretrained("adapter")
+    assert f"serve {kit.tiny()} " in command("adapter") and "--max-lora-rank 128 " in command("adapter")
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rank_pattern": {"q_proj": 200}}))
+    assert "--max-lora-rank 256 " in command("adapter") and "--quantization" not in command("adapter")
+    Path("adapter", models.BASE_FILE).write_text(json.dumps({"load_in_4bit": True}))
+    assert "--quantization bitsandbytes" in command("adapter")
 
 
 @pytest.mark.parametrize("fsdp", [False, True])

@@ -17,7 +17,7 @@ import torch
 import transformers
 from running import free_port
 
-from plainrlhf import console, models
+from plainrlhf import console, models, runtime
 from plainrlhf.console import UserError
 from plainrlhf.examples import answer_key
 
@@ -132,6 +132,20 @@ def test_no_trap_reaches_the_samples():
 def test_a_tied_head_that_stays_and_raw_logprobs_are_found_at_the_start(kind, without, message):
     with serving(tiny(kind), without=without) as url, pytest.raises(UserError, match=message):
         kit.train("grpo", model=tiny(kind), vllm_url=url, max_length=64)
+
+
+def test_a_run_stops_when_another_has_taken_the_server(monkeypatch):
+    flags = {"model": tiny(), "max_length": 64}
+    others = ["second"]
+
+    def start_another_run(run):
+        if others:
+            kit.train("grpo", vllm_url=url, output_dir=others.pop(), **flags)
+
+    monkeypatch.setattr(runtime.TrainingRun, "stop_requested", start_another_run)
+    with serving(tiny()) as url, pytest.raises(UserError, match="another run has replaced"):
+        kit.train("grpo", vllm_url=url, **flags)
+    assert Path("run/checkpoint-1").exists() and len(kit.read_rows("second/metrics.jsonl")) == 2
 
 
 def test_sums_are_learned_across_a_kill():
