@@ -8,6 +8,7 @@ import builtins
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,8 @@ from typing import Any
 from plainrlhf._checksum import checksum
 from plainrlhf.console import UserError
 
-_folders: dict[str, Path] = {}  # by the package's name
+_folders: dict[str, Path] = {}  # each private package's folder, by the package's name
+_package_numbers = itertools.count()
 
 
 class Importer:
@@ -51,9 +53,18 @@ class Importer:
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files and the neighbours that they have imported so far."""
-        own = [module for name, module in sys.modules.items() if _package_of(name) in self._packages.values()]
+        own = [module for name, module in sys.modules.copy().items() if _package_of(name) in self._packages.values()]
         files = [str(getattr(module, "__file__", None)) for module in own]
         return {file: str(checksum(Path(file))) for file in files if file.endswith(".py")}
+
+    def unload(self) -> None:
+        """Forget the imported modules, so that they can be freed. Their functions must not be called after this."""
+        for name in list(sys.modules):
+            if _package_of(name) in self._packages.values():
+                del sys.modules[name]
+        for package in self._packages.values():
+            del _folders[package]
+        self._packages.clear()
 
 
 def _package_of(module: str) -> str:
@@ -61,13 +72,14 @@ def _package_of(module: str) -> str:
 
 
 def _new_package(folder: Path) -> str:
-    if not _folders:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-    name = f"_user_code_{len(_folders)}"
+    name = f"_user_code_{next(_package_numbers)}"
     _folders[name] = folder
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(folder)]
-    sys.path.append(str(folder))  # for `importlib.import_module`, which passes our `import` by
+    if str(folder) not in sys.path:  # `importlib.import_module` does not use our `import`, and searches sys.path
+        sys.path.append(str(folder))
     return name
 
 
