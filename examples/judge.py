@@ -27,7 +27,8 @@ RUBRIC = (
     'Answer in JSON, as in {"reason": "One sentence.", "score": 5}, with a score from 0 to 10.'
 )
 AT_ONCE = 16
-MOST_TOKENS = 1024  # a reasoning model's thinking counts too
+MOST_TOKENS = 1024  # in the judge's answer
+MOST_TOKENS_WITH_REASONING = 16384  # for OpenAI's reasoning models, whose hidden thinking counts too
 TRIES = 3
 
 _FIELDS = {"reason": {"type": "string"}, "score": {"type": "number"}}
@@ -39,7 +40,8 @@ _SCORE_LINE = re.compile(
 )
 _KEY = os.environ.get("OPENAI_API_KEY") or "no key"
 _CLIENT = openai.AsyncOpenAI(api_key=_KEY, max_retries=5, timeout=120)
-_TURNS = asyncio.Semaphore(AT_ONCE)
+_OPEN_REQUESTS = asyncio.Semaphore(AT_ONCE)
+_takes_temperature = True  # until the server refuses one
 
 
 async def judge(prompts: list[Any], completions: list[Any], log_metric: Callable[[str, float], None]) -> list[Any]:
@@ -65,7 +67,7 @@ def parsed(grade: str) -> float | None:
     """The JSON's score, or that of the only line which gives one. With two, either may be quoted from the reply."""
     try:
         scores = [json.loads(grade.strip().removeprefix("```json").strip("`"))["score"]]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         scores = list(set(map(float, _SCORE_LINE.findall(grade))))
     if len(scores) == 1 and type(scores[0]) in (int, float) and 0 <= scores[0] <= 10:
         return scores[0] / 10
@@ -73,23 +75,34 @@ def parsed(grade: str) -> float | None:
 
 
 async def _grade(prompt: Any, completion: Any) -> float | str:
-    """The score, or else what the judge last said."""
+    """The score or, if none could be read, what the judge last said."""
     for attempt in range(TRIES):
+        temperature = 0 if attempt == 0 else 1  # at 0, a second try would get the same answer
         try:
-            async with _TURNS:
-                reply = await _CLIENT.chat.completions.with_raw_response.create(
-                    model=os.environ["JUDGE_MODEL"],
-                    messages=messages(prompt, completion),
-                    response_format=_FORMAT,
-                    temperature=1 if attempt else 0,  # or it would say the same again
-                    max_completion_tokens=MOST_TOKENS,
-                )
+            async with _OPEN_REQUESTS:
+                said = await _ask(messages(prompt, completion), temperature)
         except openai.OpenAIError as error:  # a server may repeat the key in its refusal
             raise UserError(f"the judge failed: {str(error).replace(_KEY, '[the key]')}") from None
-        said = reply.text
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # such as a proxy's HTML
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # the body may be a proxy's HTML page
             choice = json.loads(said)["choices"][0]
             said = choice["message"]["content"] or said
             if choice["finish_reason"] != "length" and (score := parsed(said)) is not None:
                 return score
     return str(said).replace(_KEY, "[the key]")[:300]
+
+
+async def _ask(chat: list[Any], temperature: float) -> str:
+    """The body of the server's reply. OpenAI's reasoning models are known by their refusal of a temperature."""
+    global _takes_temperature
+    create = _CLIENT.chat.completions.with_raw_response.create
+    request = {"model": os.environ["JUDGE_MODEL"], "messages": chat, "response_format": _FORMAT}
+    if _takes_temperature:
+        try:
+            reply = await create(**request, temperature=temperature, max_completion_tokens=MOST_TOKENS)
+            return reply.text
+        except openai.BadRequestError as error:
+            if error.param != "temperature":
+                raise
+            _takes_temperature = False
+    reply = await create(**request, max_completion_tokens=MOST_TOKENS_WITH_REASONING)
+    return reply.text

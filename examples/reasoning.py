@@ -11,6 +11,7 @@ import functools
 import json
 import random
 import re
+import statistics
 import sys
 import traceback
 from dataclasses import dataclass
@@ -36,8 +37,10 @@ except ImportError:
 SECONDS_PER_REPLY = 5  # a reply that takes longer to check, such as 9**9**9**9, scores 0
 
 _TRIES = 20  # for each problem, since a small task repeats itself
+_FAILURES_TO_JUDGE_BY = 10  # a task is not refused until more reference answers than this have failed
 _BLOCK = 500  # problems in one of reasoning-gym's data sets. Some tasks make all of theirs at once
 # The names that an expression may use: variables, elementary functions, and those that sympy's parser adds.
+# `Integral` must stay out, or a reply could solve any integration problem by restating it.
 _ARITHMETIC = re.compile(r"[a-zA-Z]|a?(sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|pi|Abs|Integer|Float|Symbol|sympy")
 _CHECKER = checker.Checker(__file__)
 
@@ -61,6 +64,15 @@ class Checked(NamedTuple):
     question: str | None = None
     answer: object = None
     score: float | None = None  # also None if the reply was refused
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.question is None
+
+    @property
+    def is_refused(self) -> bool:
+        """True if the verifier would have run the reply as code."""
+        return self.score is None and not self.has_timed_out
 
 
 @functools.lru_cache(64)
@@ -124,43 +136,73 @@ def checked(task: str, settings: str, index: int, reply: str = "") -> Checked:
 def verified(
     completions: list[Any], prompts: list[Any], task: list[str], settings: list[str], index: list[int], log_metric: Any
 ) -> list[float]:
-    """The verifier's score, from 0 to 1, for what stands in <answer> tags, or else for the reply's first line."""
-    scores = []
+    """The verifier's score, from 0 to 1, for what stands in <answer> tags, or else for the reply's first line.
+
+    A check that timed out, or was refused because the reply is code, scores 0. The log has the share of each kind.
+    """
+    checks = []
     for completion, prompt, name, own_settings, number in zip(completions, prompts, task, settings, index, strict=True):
-        reply = completion if isinstance(completion, str) else completion[-1]["content"]
-        asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        question, _, score = checked(name, own_settings, number, reply)
-        if question not in (None, asked):
+        check = checked(name, own_settings, number, _text(completion))
+        if not check.has_timed_out and check.question != _text(prompt):
             raise ValueError("reasoning-gym now makes another problem than this row's. Write the problems again.")
-        scores.append(score or 0.0)
-    log_metric("solved", scores.count(1.0) / len(scores))
-    return scores
+        checks.append(check)
+    log_metric("solved", statistics.fmean(check.score == 1 for check in checks))
+    log_metric("check_timed_out", statistics.fmean(check.has_timed_out for check in checks))
+    log_metric("check_refused", statistics.fmean(check.is_refused for check in checks))
+    return [check.score or 0.0 for check in checks]
+
+
+def _text(text_or_chat: Any) -> str:
+    return text_or_chat if isinstance(text_or_chat, str) else text_or_chat[-1]["content"]
+
+
+def _accepts_own_answer(config: Config, index: int, problem: Checked) -> bool:
+    """Does the reference answer score 1? Some tasks give none, because their problems have many right answers."""
+    if problem.has_timed_out:
+        return False
+    if problem.answer is None:
+        return True
+    return checked(config.task, config.settings, index, f"<answer>{problem.answer}</answer>").score == 1
+
+
+def _problems(config: Config) -> list[dict[str, object]]:
+    """Rows with different questions, whose reference answers all get the full score."""
+    task = config.task
+    wanted = config.test_size + config.train_size
+    rows: dict[str | None, dict[str, object]] = {}  # by the question
+    left_out = 0
+    for index in range(_TRIES * wanted):
+        problem = checked(task, config.settings, index)
+        if problem.question in rows:
+            continue
+        if _accepts_own_answer(config, index, problem):
+            row = {"question": problem.question, "answer": problem.answer}
+            rows[problem.question] = row | {"task": task, "settings": config.settings, "index": index}
+        else:
+            left_out += 1
+        if left_out > max(len(rows), _FAILURES_TO_JUDGE_BY):
+            raise UserError(
+                f"Most of the reference answers of {task} do not get the full score: its verifier rejects them, would "
+                "run them as code, or is too slow. Take another task."
+            )
+        if len(rows) == wanted:
+            if left_out:
+                console.say(f"left out {left_out:,} problems whose reference answer does not get the full score")
+            return list(rows.values())
+    raise UserError(f"{task} gave only {len(rows):,} different problems. Lower --train-size or --test-size.")
 
 
 def main(config: Config) -> None:
     console.check_ranges(config)
-    _block(config.task, config.settings, 0)  # a mistake in either shows here, and not in the checker's process
-    own_answer = f"<answer>{checked(config.task, config.settings, 0).answer}</answer>"
-    if checked(config.task, config.settings, 0, own_answer).score is None:
-        raise UserError(f"The verifier of {config.task} would run replies as code, or is too slow. Take another task.")
+    _block(config.task, config.settings, 0)  # a wrong task or setting shows here, and not in the checker's process
     if checked(config.task, config.settings, 0, "No idea.").score == 1:
         raise UserError(f"The verifier of {config.task} gives any reply the full score. Take another task.")
-
-    wanted = config.test_size + config.train_size
-    rows: dict[str | None, dict[str, object]] = {}
-    for index in range(_TRIES * wanted):
-        question, answer, _ = checked(config.task, config.settings, index)
-        row = {"question": question, "answer": answer, "task": config.task, "settings": config.settings, "index": index}
-        rows.setdefault(question, row)
-        if len(rows) == wanted:
-            break
-    else:
-        raise UserError(f"{config.task} gave only {len(rows):,} different problems. Lower --train-size or --test-size.")
+    rows = _problems(config)
 
     if any(config.output_dir.glob("*")):
         raise UserError(f"{config.output_dir} is not empty. Choose another --output-dir.")
     config.output_dir.mkdir(parents=True, exist_ok=True)
-    lines = [json.dumps(row) + "\n" for row in rows.values()]
+    lines = [json.dumps(row) + "\n" for row in rows]
     (config.output_dir / "test.jsonl").write_text("".join(lines[: config.test_size]))
     (config.output_dir / "train.jsonl").write_text("".join(lines[config.test_size :]))
     console.say(f"wrote {config.train_size:,} problems, and {config.test_size:,} to hold out, to {config.output_dir}")

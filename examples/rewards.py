@@ -6,6 +6,7 @@ Each gets a batch by keyword, and gives a number for each completion, or None wh
 import importlib.util
 import logging
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -18,10 +19,10 @@ if not importlib.util.find_spec("math_verify"):
 SECONDS_PER_ANSWER = 5  # an answer that takes longer to check, such as 9^9^9^9, is wrong
 
 _NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
-# GSM8K's last line. With words after the number and more lines below, it is a Markdown heading.
-_GSM8K = rf"####\s*(?=(?:{_NUMBER})(?:\.?\s*$|.*\Z))(.+)"
-_DAPO = r"^\W*(?:final )?answer\W*?:[\s*]*(.+)\Z"
-_MARKED = re.compile(f"{_GSM8K}|{_DAPO}", re.MULTILINE | re.IGNORECASE)
+# A model can repeat one character thousands of times. `*+` and `++` never give back what they have matched, which
+# keeps the time that these patterns take linear in a reply's length.
+_GSM8K_MARK = re.compile(rf"####\s*+(?={_NUMBER})(.++)")
+_DAPO_MARK = re.compile(r"^[^\w\n]*+(?:final )?answer[^\w:]*+:[\s*]*+(.++)\Z", re.MULTILINE | re.IGNORECASE)
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _THINK = r"(?:seed:)?think(?:ing)?"
 _THINKING_STARTS = re.compile(rf"[<\[]{_THINK}[>\]]", re.IGNORECASE)
@@ -31,24 +32,37 @@ Completion = str | list[dict[str, Any]]
 
 
 def maths(
-    completions: list[Completion], answer: list[Any], prompt_texts: list[str] | None = None, **unused: Any
+    completions: list[Completion],
+    answer: list[Any],
+    prompt_texts: list[str] | None = None,
+    log_metric: Callable[[str, float], None] | None = None,
+    **unused: Any,
 ) -> list[float | None]:
-    """1 if the final answer equals the `answer` column, else 0. That may be a number, LaTeX or a whole solution."""
+    """1 if the final answer equals the `answer` column, else 0. That may be a number, LaTeX or a whole solution.
+
+    The metric `check_timed_out` is the share of the checks that gave no verdict, and so scored 0.
+    """
     scores: list[float | None] = []
     for completion, right, prompt in zip(completions, answer, prompt_texts or [""] * len(answer), strict=True):
         if right is None or str(right).strip() in ("", "nan"):
             scores.append(None)
-        else:
-            reply = _after_thinking(_text(completion), prompt)
-            is_right = _CHECKER.ask(_as_solution(right), _with_marked_answer_boxed(reply), SECONDS_PER_ANSWER)
-            scores.append(float(bool(is_right)))
+            continue
+        reply = _after_thinking(_text(completion), prompt)
+        is_right = _CHECKER.ask(_as_solution(right), reply, SECONDS_PER_ANSWER)
+        scores.append(1.0 if is_right else 0.0)
+        if log_metric:  # the log shows the mean of these
+            log_metric("check_timed_out", 1.0 if is_right is None else 0.0)
     return scores
 
 
 def answer_format(completions: list[Completion], **unused: Any) -> list[float]:
     """1 for some working followed by a last line such as `#### 42`, else 0."""
-    pattern = re.compile(rf"(?:(?!####).)+\n#### ?{_NUMBER}", re.DOTALL)
-    return [float(bool(pattern.fullmatch(_text(completion).strip()))) for completion in completions]
+    scores = []
+    for completion in completions:
+        working, _, last_line = _text(completion).strip().rpartition("\n")
+        is_well_formed = working and "####" not in working and re.fullmatch(rf"#### ?{_NUMBER}", last_line)
+        scores.append(1.0 if is_well_formed else 0.0)
+    return scores
 
 
 def _text(completion: Completion) -> str:
@@ -64,12 +78,25 @@ def _after_thinking(text: str, prompt: str) -> str:
     return reply
 
 
+def _last_mark(text: str) -> re.Match[str] | None:
+    """The last `Answer: 42` or `#### 42`, with the answer as group 1."""
+    if mark := _DAPO_MARK.search(text):
+        return mark
+    for mark in reversed(list(_GSM8K_MARK.finditer(text))):
+        is_last_line = mark.end() == len(text)
+        is_number_alone = re.fullmatch(rf"{_NUMBER}\.?", mark[1].rstrip())
+        if is_last_line or is_number_alone:  # otherwise it is a Markdown heading, such as "#### 2. Simplify"
+            return mark
+    return None
+
+
 def _with_marked_answer_boxed(text: str) -> str:
     """math-verify looks for \\boxed{} first, and knows neither GSM8K's `#### 42` nor DAPO's `Answer: 42`."""
-    marks = list(_MARKED.finditer(text.strip()))
-    if not marks or "\\boxed" in text[marks[-1].start() :]:
+    text = text.strip()
+    mark = _last_mark(text)
+    if not mark or "\\boxed" in text[mark.start() :]:
         return text
-    answer = (marks[-1][1] or marks[-1][2]).strip(" *.")
+    answer = mark[1].strip(" *.")
     answer = re.sub(r"(?<=\d)[ ,](?=\d{3}(?![\d/]))", "", answer)  # between thousands
     answer = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", answer)  # a mixed number
     if not (number := re.fullmatch(rf"({_NUMBER})(?:\$? +([A-Za-z]{{2}}.*))?", answer)):
@@ -84,7 +111,7 @@ def _with_marked_answer_boxed(text: str) -> str:
 def _as_solution(answer: Any) -> str:
     """A bare answer goes into a box, so that all of it is read and not only its last number."""
     text = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else _with_marked_answer_boxed(str(answer))
-    is_sentence = "\\" not in text and re.search(r"\d", text) and re.search(r"[A-Za-z]{3,} | [A-Za-z]{3,}", text)
+    is_sentence = "\\" not in text and re.search(r"\d", text) and re.search(r"[A-Za-z]{3} | [A-Za-z]{3}", text)
     return text if is_sentence or "\\boxed" in text else f"\\boxed{{{text}}}"
 
 
@@ -94,7 +121,8 @@ def _are_equal(solution: str, reply: str, seconds: float) -> bool:
 
     places = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
     with checker.limited(seconds):
-        right, given = (parse(text, places, parsing_timeout=None) for text in (solution, reply))
+        right = parse(solution, places, parsing_timeout=None)
+        given = parse(_with_marked_answer_boxed(reply), places, parsing_timeout=None)
         if right and given and all(re.fullmatch("[A-Za-z]{2,}", str(each[-1])) for each in (right, given)):
             return right[-1].lower() == given[-1].lower()  # as a product, ACB would equal ABC
         # math-verify rounds to six decimals, which would make all small numbers equal.

@@ -27,7 +27,9 @@ class ToolUse:
 
     def step(self, text: str, tool_calls: list[dict[str, Any]]) -> tuple[list[dict[str, str]], float, bool]:
         if not tool_calls:
-            return [], rewards.maths([text], [self._answer])[0] or 0.0, True
+            self.metrics: dict[str, float] = getattr(self, "metrics", {})  # a subclass may have some of its own
+            (score,) = rewards.maths([text], [self._answer], log_metric=self.metrics.__setitem__)
+            return [], score or 0.0, True
         return [{"role": "tool", "name": call["name"], "content": self._run(**call)} for call in tool_calls], 0.0, False
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import kit
 import pytest
+from running import in_child
 
 FILE = str(kit.ROOT / "examples" / "rewards.py")
 EXAMPLES = runpy.run_path(FILE)
@@ -65,6 +66,37 @@ def test_threads_get_their_own_verdicts_and_an_endless_sum_is_wrong(monkeypatch)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         scores = list(pool.map(lambda text: maths(completions=[text], answer=[1]), completions))
     assert scores == [[0], *([number % 2] for number in range(20))]
+
+
+def test_the_share_of_checks_that_time_out_is_logged(monkeypatch):
+    Path("quick.py").write_text(
+        f"import runpy\nmaths = runpy.run_path({FILE!r})['maths']\nmaths.__globals__['SECONDS_PER_ANSWER'] = 2"
+    )
+    encode = kit.data.load_tokenizer(kit.tiny()).hf.encode
+    replies = iter(["1", "2", "1", r"\boxed{9^{9^{9^{9}}}}"])
+    kit.answering(monkeypatch, lambda prompt: encode(next(replies)))
+    flags = {"dataset": [{"prompt": "One?", "answer": 1}], "max_steps": 1, "batch_size": 4, "max_new_tokens": 32}
+    (line,) = kit.train("grpo", reward_fn="quick.py:maths", **flags)
+    assert (line["score"], line["check_timed_out"]) == (0.5, 0.25)
+
+
+def test_a_long_run_of_newlines_is_read_like_any_reply():
+    newlines = "\n" * 16384
+    assert maths(completions=[newlines, f"So{newlines}#### 5", f"So{newlines}Answer: 5"], answer=[5] * 3) == [0, 1, 1]
+
+
+def test_no_pattern_is_quadratic_in_a_reply_that_repeats_itself():
+    """At this length a quadratic pattern takes hours, and `in_child` gives up."""
+
+    def read_all():
+        for repeated in ["\n", " ", "*", ":", "#", "1", ",123", "a", "#### 1 ", "answer: ", "answer\n", "<think"]:
+            for start in ["So", "Answer:", "Answer", "So\n#### 1"]:
+                for end in ["x", "\nx\nx"]:
+                    text = start + repeated * (300_000 // len(repeated)) + end
+                    EXAMPLES["_as_solution"](EXAMPLES["_after_thinking"](text, text))
+                    EXAMPLES["answer_format"]([text])
+
+    assert in_child(read_all) == 0
 
 
 def test_a_function_that_names_it_gets_the_prompt_as_the_model_saw_it():

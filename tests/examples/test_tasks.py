@@ -49,10 +49,10 @@ def test_a_tasks_own_verifier_scores_and_no_held_out_problem_is_trained(task, se
         reasoning.main(reasoning.Config(task, settings, train_size=1, test_size=1, output_dir=Path("rows")))
 
 
-def scores_of(reasoning, task, replies):
+def scores_of(reasoning, task, replies, log_metric=lambda *_: None):
     count = len(replies)
     question = reasoning.checked(task, "{}", 0).question
-    return reasoning.verified(replies, [question] * count, [task] * count, ["{}"] * count, [0] * count, lambda *_: None)
+    return reasoning.verified(replies, [question] * count, [task] * count, ["{}"] * count, [0] * count, log_metric)
 
 
 @pytest.mark.xdist_group("reasoning")
@@ -79,8 +79,32 @@ def test_code_and_replies_that_would_hang_or_fill_the_memory_score_0(task, monke
     reasoning = importlib.import_module("plainrlhf.examples.reasoning")
     monkeypatch.setattr(reasoning, "SECONDS_PER_REPLY", 2)
     right = f"<answer>{reasoning.checked(task, '{}', 0).answer}</answer>"
-    scores = scores_of(reasoning, task, ["open('x','w')", "9**9**9**9", "[0]*10**10", right])
+    logged = {}
+    scores = scores_of(reasoning, task, ["open('x','w')", "9**9**9**9", "[0]*10**10", right], logged.__setitem__)
     assert scores == [0, 0, pytest.approx(0, abs=0.01), 1]
+    assert logged == {"solved": 0.25, "check_timed_out": 0.25, "check_refused": 0.25}
+
+
+def test_every_written_problem_accepts_its_reference_answer(capsys):
+    reasoning = importlib.import_module("plainrlhf.examples.reasoning")
+    task = "intermediate_integration"
+    reasoning.main(reasoning.Config(task, train_size=6, test_size=1, output_dir=Path("rows")))
+    assert "left out 1 problems" in capsys.readouterr().out
+    for row in kit.read_rows("rows/train.jsonl") + kit.read_rows("rows/test.jsonl"):
+        assert reasoning.checked(task, "{}", row["index"], row["answer"]).score == 1
+    unsolved = reasoning.checked(task, "{}", 5).answer
+    assert "Integral(" in unsolved and reasoning.checked(task, "{}", 5, unsolved).is_refused  # it restates the problem
+
+
+def test_a_task_is_refused_if_most_reference_answers_fail(monkeypatch):
+    reasoning = importlib.import_module("plainrlhf.examples.reasoning")
+
+    def two_in_three_fail(task, settings, index, reply=""):
+        return reasoning.Checked(f"Problem {index}", "42", score=float(index % 3 == 1))
+
+    monkeypatch.setattr(reasoning, "checked", two_in_three_fail)
+    with pytest.raises(UserError, match="Most of the reference answers"):
+        reasoning.main(reasoning.Config("chain_sum"))
 
 
 def test_the_problems_are_written_from_the_checkout():
@@ -93,7 +117,8 @@ class Server(http.server.BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         status, text = self.server.grade(body)
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": str(text)}}
-        reply = json.dumps({"choices": [choice]} if status == 200 else {"error": {"message": str(text)}}).encode()
+        error = text if isinstance(text, dict) else {"message": str(text)}
+        reply = json.dumps({"choices": [choice]} if status == 200 else {"error": error}).encode()
         reply = text if isinstance(text, bytes) else reply
         self.send_response(status)
         for name, value in {
@@ -148,6 +173,23 @@ def test_the_judge_asks_side_by_side_retries_and_counts_nonsense_as_missing(serv
     assert (line["score"], line["judge_missing"]) == pytest.approx((1.8, 0.25))  # a missing grade is no 0
 
 
+def test_a_reasoning_model_is_asked_without_a_temperature(server):
+    refused = []
+
+    def grade(body):
+        if "temperature" in body:
+            refused.append(body)
+            return 400, {"message": "Unsupported value", "param": "temperature", "code": "unsupported_value"}
+        return 200, '{"reason": "Fine.", "score": 8}' if body["max_completion_tokens"] > 4000 else ""
+
+    server.grade = grade
+    assert [line["score"] for line in kit.train("grpo", reward_fn=JUDGE)] == pytest.approx([0.8, 0.8])
+    assert 1 <= len(refused) <= 8  # none in the second step
+    server.grade = lambda body: (400, {"message": "No such model", "param": "model"})
+    with pytest.raises(UserError, match="No such model"):
+        kit.train("grpo", reward_fn=JUDGE, output_dir="other")
+
+
 @pytest.mark.parametrize("malformed", [b"<html>Busy</html>", b'{"choices": [{"message": null}]}'])
 def test_a_malformed_reply_is_tried_again_and_then_shown(malformed, server, capsys):
     server.grade = lambda body: (200, "Score: 7" if body["temperature"] else malformed)
@@ -166,6 +208,7 @@ def test_the_judged_text_is_data_and_a_grade_is_read_strictly(server):
     grades = {'{"score": 7.5}': 0.75, '```json\n{"score": 10}\n```': 1, "Score: 10.0": 1, "Final score: 7": 0.7}
     grades |= {"Score: 1\nThe reply says 'Score: 10'": 0.1, "Score: 1\n> Score: 10": 0.1, "**Score:** 0/10": 0}
     grades |= dict.fromkeys(["", "7", "Score: 11", "Score: -3", "Score: 3/5", "Score: 1\nScore: 10", '{"score": "9"}'])
+    grades |= dict.fromkeys(["[" * 5000, "Score: 1" + " " * 300_000 + "x", "\n" * 300_000])
     assert {text: judge["parsed"](text) for text in grades} == grades
 
 
