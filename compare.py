@@ -424,14 +424,16 @@ class Candidate(NamedTuple):
     is_usable: bool
 
 
-def training_data(prompts: list[Prompt], answers: Answers, config: Config) -> dict[str, str]:
+def training_data(
+    prompts: list[Prompt], origins: list[dict[str, Any]], answers: Answers, config: Config
+) -> dict[str, str]:
     """answers.jsonl has all that have a score, pairs.jsonl the best against the worst, and best.jsonl the best."""
     files: dict[str, list[dict[str, object]]] = {"answers.jsonl": [], "pairs.jsonl": [], "best.jsonl": []}
     columns = (answers.score.tolist(), answers.texts, answers.ended.bool().tolist(), usable(answers, config).tolist())
-    for prompt, *own in zip(prompts, *columns, strict=True):
+    for prompt, origin, *own in zip(prompts, origins, *columns, strict=True):
         if not (group := [each for each in map(Candidate, *own) if math.isfinite(each.score) and each.text.strip()]):
             continue
-        row: dict[str, object] = {"prompt": prompt.text}
+        row: dict[str, object] = {"prompt": prompt.text} | origin
         if prompt.template_kwargs:
             row["chat_template_kwargs"] = prompt.template_kwargs
         scores, texts, ended, _ = zip(*group, strict=True)
@@ -544,7 +546,12 @@ def scores_by_prompt(prompts: list[Prompt], answered: list[Judged]) -> str:
 
 
 def write_report(
-    judged: list[Judged], prompts: list[Prompt], setting: str, folder: runtime.ReportFolder, config: Config
+    judged: list[Judged],
+    prompts: list[Prompt],
+    origins: list[dict[str, Any]],
+    setting: str,
+    folder: runtime.ReportFolder,
+    config: Config,
 ) -> None:
     results = [each.figures for each in judged]
     answered = [each for each in judged if each.answers]
@@ -559,7 +566,7 @@ def write_report(
     page = report.page(setting, sentences, results, [each.metrics for each in judged], rows)
     files = {"report.html": page, "scores.jsonl": scores_by_prompt(prompts, answered)}
     if config.best_of > 1 and answered and answered[-1].answers and not config.environment.env:
-        files |= training_data(prompts, answered[-1].answers, config)
+        files |= training_data(prompts, origins, answered[-1].answers, config)
     folder.write(
         {"models": results, "verdicts": sentences, "prompts": len(prompts), "flags": console.flags(config)}, files
     )
@@ -610,13 +617,15 @@ def main(config: Config) -> None:
     if config.best_of > 1 and not (config.temperature and config.answer_limit and config.has_reward):
         raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
     only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
-    guarded = [] if config.trained_rows or only_picks_answers else runs
+    keeps_trained = config.trained_rows or only_picks_answers
+    guarded = [] if keeps_trained else report.histories(paths, runs)
     has_env = bool(config.environment.env)
-    source = report.held_out_by(guarded, config.source, for_agents=has_env)
+    source = report.held_out_by([] if keeps_trained else runs, config.source, for_agents=has_env)
     has_pairs = not has_env and data.holds_pairs(source)
     if not has_pairs and (len(policies) < len(paths) or not config.answer_limit):
         raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
     prompts: list[Prompt] = []
+    origins: list[dict[str, Any]] = []
     pairs = tasks = rewards = None
     if policies:
         first_tokenizer = tokenizers[policies[0]]
@@ -626,7 +635,7 @@ def main(config: Config) -> None:
             tasks = report.tasks_to_judge(formatted, first_tokenizer, guarded)
             prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]  # for the report
         elif config.answer_limit:
-            prompts = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.answer_limit)
+            prompts, origins = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.answer_limit)
         if has_pairs:
             pairs = report.pairs_to_judge(formatted, first_tokenizer, guarded)
         if config.has_reward and not has_env:
@@ -681,7 +690,7 @@ def main(config: Config) -> None:
         for index, path in enumerate(paths)
     ]
     if workers.is_main:
-        write_report(judged, prompts, describe(source, len(prompts), pair_count, config), folder, config)
+        write_report(judged, prompts, origins, describe(source, len(prompts), pair_count, config), folder, config)
     workers.accelerator.wait_for_everyone()
 
 

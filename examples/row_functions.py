@@ -1,6 +1,6 @@
-"""Rows of some public data sets and tools, in layouts that the scripts read: --row-fn examples/row_functions.py:NAME
+"""Rows of some public data sets and tools, in layouts that the scripts read.
 
-A row's `split` is passed on, so that one which is held out is not trained.
+Name a function with: --row-fn examples/row_functions.py:NAME
 """
 
 import json
@@ -18,8 +18,7 @@ def helpsteer(row: Row) -> Row:
         prompt = _helpsteer_chat(row["prompt"])
         answers = [row["response_1"], row["response_2"]]
         preference = row["preference_strength"]
-    ranked = {"responses": answers, "scores": [0, preference], "margin": abs(float(preference))}
-    return {"prompt": prompt, "split": row.get("split")} | ranked
+    return {"prompt": prompt, "responses": answers, "scores": [0, preference], "margin": abs(float(preference))}
 
 
 def helpsteer_ratings(row: Row) -> Row:
@@ -37,7 +36,7 @@ def summaries(row: Row) -> Row:
     text = row["info"].get("post") or row["info"]["article"]
     chosen = row["summaries"][row["choice"]]["text"]
     rejected = row["summaries"][1 - row["choice"]]["text"]
-    return {"prompt": f"{text}\n\nTL;DR:", "chosen": chosen, "rejected": rejected, "split": row.get("split")}
+    return {"prompt": f"{text}\n\nTL;DR:", "chosen": chosen, "rejected": rejected}
 
 
 def rewardbench(row: Row) -> list[Row]:

@@ -15,9 +15,11 @@ from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._labelled import count_labels
 from plainrlhf.data._mixture import joined
+from plainrlhf.data._origins import Origin, origin_columns
 from plainrlhf.data._reader import Reader
 from plainrlhf.data._sources import is_hub_id
 from plainrlhf.data._splits import (
+    example_file,
     held_out_parts,
     holds_pairs,
     load_labelled,

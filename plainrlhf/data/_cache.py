@@ -21,7 +21,8 @@ from plainrlhf.data._reader import Entry, digest, question_hash
 _SCHEMA = pa.schema(
     dict.fromkeys(["ids", "edges"], pa.list_(pa.list_(pa.int32())))
     | dict.fromkeys(["row", "hash", "question", "source"], pa.int64())
-    | dict.fromkeys(["more", "others"], pa.string())
+    | {"known_by": pa.list_(pa.int64())}
+    | dict.fromkeys(["more", "others", "split"], pa.string())
 )
 
 Read = Callable[[list[FileReport]], Iterator[Entry]]  # which adds a report for each file to the list

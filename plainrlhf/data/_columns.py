@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from plainrlhf.chat.values import Cell, from_text, normal, yes_or_no
 from plainrlhf.console import UserError
@@ -19,6 +19,8 @@ _HINTS = {
     "rejected": "rejected|worse|bad|losing|(dis|non_?|un|less_?)preferred|response_k",
     "completion": f"completion|output|response|answer|target|reply|a|{WORKING}",
 }
+_RANK = "(^|_)(rank|ranking|place)$"
+_SCORE = "(^|_)(score|rating|reward|votes|upvotes)$"
 _TEXT = "_?(text|answer|response|output|completion)?_?"
 
 
@@ -83,6 +85,8 @@ def ask_for_columns(
     """Columns are only suggested if their names leave no doubt, and the row then `works`."""
     wanted = _WANTED[kind]
     start = f"no column {' or '.join(repr(name) for name in wanted if name not in found)}. {listed(raw)}"
+    if kind != "prompts" and (advice := advice_on_judged_records(found, raw, given, works)):
+        return f"{start} {advice}"
     guesses = {name: found.get(name) or _hinted(name, raw) for name in wanted}
     if kind == "texts" and any(re.search(WORKING, normal(column)) for column in raw):
         guesses["completion"] = _hinted("completion", raw)
@@ -90,7 +94,7 @@ def ask_for_columns(
         guesses |= {"prompt": found["messages"], "chosen": found["messages"]}
     entries = [f"{name}={column}" for name, column in (guesses | by_name(given)).items()]
     if all(guesses.values()) and works(entries):
-        return f"{start} Add: --columns {shlex.join(entries)}"
+        return f"{start} {_add(entries)}"
 
     if not found and any(isinstance(value, Cell) for value in raw.values()):
         start += " If those are data, the file has no header: add one."
@@ -101,10 +105,46 @@ def ask_for_columns(
     return f"{start} {general_advice(wanted)}"
 
 
+def advice_on_judged_records(
+    found: dict[str, str], raw: Columns, given: list[str], works: Callable[[list[str]], bool]
+) -> str | None:
+    """Advice for a row that lists records, each with an answer and its rank or score. Any other row gets None.
+
+    The records' order says nothing there, so the user must not be led to write chosen=COLUMN.0.
+    """
+    for column, value in raw.items():
+        records = from_text(value)
+        if not isinstance(records, list) or len(records) < 2 or not all(isinstance(each, dict) for each in records):
+            continue
+        keys = list(map(str, records[0]))
+        ranks = [f"ranks={column}.*.{key}" for key in keys if re.search(_RANK, normal(key))]
+        scores = [f"scores={column}.*.{key}" for key in keys if re.search(_SCORE, normal(key))]
+        if "role" in keys or not (ranks or scores):
+            continue
+
+        answer = _hinted("completion", keys) or next((key for key in keys if key in ("text", "content")), "")
+        prompt = found.get("prompt") or found.get("messages") or _hinted("prompt", raw)
+        if answer and prompt and len(ranks + scores) == 1:
+            entries = [f"prompt={prompt}", f"answers={column}.*.{answer}", *ranks, *scores, *given]
+            if works(entries):
+                return f"Each of {column!r} is judged: the lowest rank or the highest score wins. {_add(entries)}"
+        answers = f"answers={column}.*.{answer or 'KEY'}"
+        return (
+            f"Each of {column!r} is judged. Name the fields with --columns prompt=COLUMN "
+            f"{shlex.quote(answers)} and one of {shlex.join(ranks + scores)} "
+            "(the lowest rank or the highest score wins), or make the rows with --row-fn."
+        )
+    return None
+
+
+def _add(entries: list[str]) -> str:
+    return f"Add: --columns {shlex.join(entries)}"
+
+
 def general_advice(fields: list[str]) -> str:
     return f"Say which is which with --columns {'=COLUMN '.join(fields)}=COLUMN, or make the rows with --row-fn."
 
 
-def _hinted(field: str, raw: Columns) -> str:
-    columns = [column for column in raw if re.fullmatch(f"{_TEXT}({_HINTS[field]}){_TEXT}", normal(column))]
+def _hinted(field: str, names: Iterable[str]) -> str:
+    columns = [column for column in names if re.fullmatch(f"{_TEXT}({_HINTS[field]}){_TEXT}", normal(column))]
     return columns[0] if len(columns) == 1 else ""

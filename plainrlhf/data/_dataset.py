@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.data import _cache, _file_report, _preferences, _preview
 from plainrlhf.data._file_report import FileReport
+from plainrlhf.data._origins import Origin
 from plainrlhf.data._raw_rows import Part, naming
 from plainrlhf.data._reader import Entry, Reader, digest
 from plainrlhf.data._sources import Source
@@ -41,6 +43,7 @@ class Dataset:
         self.split = self._source.split
         self._reports: list[FileReport] = []
         self._files_said = 0
+        self._streamed_hashes: set[int] = set()
 
         self.fingerprint = reader.fingerprint(self._source.fingerprint())
         self.columns_fingerprint: str | None = None
@@ -54,7 +57,7 @@ class Dataset:
 
     def _use_cache(self) -> None:
         key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self.tokenizer.scores_after_eos]
-        key.append(self._source.other_use)
+        key.append(self._source.row_filter)
         self._cached = _cache.cached(key, self._entries)
         self._rows = np.arange(len(self._cached.table))
         self._reports = self._cached.reports
@@ -68,16 +71,20 @@ class Dataset:
             parts = _preferences.ratings_by_prompt(parts, layout.rating)
         for part in parts:
             layout = self._reader.new_layout()
-            report = FileReport(reading=part.notes, openings=None if self.streaming else set())
+            report = FileReport(file_notes=part.notes, openings=None if self.streaming else set())
             reports.append(report)
-            for where, number, raw, left_out, source in part.rows:
-                if left_out:
-                    report.drop(left_out, number)
+            for row in part.rows:
+                if row.left_out:
+                    report.drop(row.left_out, row.number)
                     continue
-                with naming(where):
-                    entries = self._reader.entries(layout, raw, number, report)
+                with naming(row.where):
+                    entries = self._reader.entries(layout, row.columns, row.number, report)
                 for entry in entries:
-                    entry["source"] = source
+                    entry["source"] = row.source
+                    entry["split"] = row.split
+                    entry["known_by"] += [row.source, *row.inherited]
+                    if self.streaming:
+                        self._streamed_hashes.update(entry["known_by"])
                     yield entry
             if self.streaming:
                 self._say(is_whole=True)
@@ -146,6 +153,11 @@ class Dataset:
         return self.parts[0]._reader.kind == "prompts"
 
     @property
+    def row_kind(self) -> str:
+        """What its rows are read as: "pairs", "texts", "prompts" or "tasks"."""
+        return self.parts[0]._reader.row_kind
+
+    @property
     def is_for_scorer(self) -> bool:
         return self.parts[0]._reader.for_scorer
 
@@ -166,6 +178,34 @@ class Dataset:
     def sources(self) -> np.ndarray:
         """A hash of the row that each example came from."""
         return np.concatenate([part._cached.table["source"].to_numpy()[part._rows] for part in self.parts])
+
+    def _known_by(self) -> pa.ListArray:
+        """For each example, a list of the hashes that identify it."""
+        columns = [part._cached.table["known_by"].take(part._rows).combine_chunks() for part in self.parts]
+        return pa.concat_arrays(columns)
+
+    @property
+    def row_hashes(self) -> np.ndarray:
+        """All hashes that identify its examples, sorted. A model keeps these, to say what it was trained on.
+
+        A stream has those of the examples that were read so far.
+        """
+        if self.streaming:
+            return np.unique(np.array([each for part in self.parts for each in part._streamed_hashes], np.int64))
+        return np.unique(self._known_by().flatten().to_numpy())
+
+    def is_among(self, hashes: np.ndarray) -> np.ndarray:
+        """For each example, whether its prompt or its row is among these `row_hashes` of some data set."""
+        found = np.isin(self.questions, hashes)  # a stored run may hold a question that `row_hashes` leaves out
+        known_by = self._known_by()
+        example_of = known_by.value_parent_indices().to_numpy()
+        found[example_of[np.isin(known_by.flatten().to_numpy(), hashes)]] = True
+        return found
+
+    def origins(self) -> list[Origin]:
+        """Where each example came from."""
+        splits = [split for part in self.parts for split in part._cached.table["split"].take(part._rows).to_pylist()]
+        return list(map(Origin, splits, self._known_by().to_pylist()))
 
     @property
     def files(self) -> list[Path]:
@@ -218,4 +258,5 @@ class Dataset:
         lengths = self._lengths()
         spread = ", ".join(f"{share}%: {np.percentile(lengths, share):.0f}" for share in (50, 90, 99, 100))
         console.say(f"---\nlength percentiles in tokens: {spread}")
-        console.say(f"{(lengths > self._reader.room).sum():,} rows do not fit --max-length {self.max_length}")
+        unit = "examples" if any(report.has_split_rows for report in self._reports) else "rows"
+        console.say(f"{(lengths > self._reader.room).sum():,} {unit} do not fit --max-length {self.max_length}")

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 
-from plainrlhf.chat import Row, Unusable, values
+from plainrlhf.chat import Unusable, values
 from plainrlhf.chat.values import is_empty
 from plainrlhf.console import UserError
 from plainrlhf.data import _export_quirks, _prompt_boundary
 from plainrlhf.data._flags import Flags
+from plainrlhf.data._parsed_row import ParsedRow
 from plainrlhf.data._raw_rows import ANSWERS_NEEDED, Kind
 from plainrlhf.records import Chat, Columns
 
@@ -25,7 +26,7 @@ class Fields:
         self._kind = kind
         self._has_prompt = layout[0] == "prompt" or (layout[0] == "messages" and len(layout) > 1)
         self._taken: set[str] = set()
-        self._row = Row(
+        self._row = ParsedRow(
             columns={column: value for column, value in raw.items() if column != found[layout[0]]},
             others={column: value for column, value in raw.items() if column not in map(found.get, layout)},
         )
@@ -39,6 +40,7 @@ class Fields:
 
     def read_ids(self) -> None:
         self._row.question = self._row.ids = [values.ids(self.take(field), self.found[field]) for field in self._layout]
+        self._row.known_by = [self._row.question]
 
     def texts(self) -> list[str | Chat]:
         """Of the layout's fields."""
@@ -86,6 +88,7 @@ class Fields:
             row.prompt, row.answers = _prompt_boundary.strings(list(map(str, answers)), self._kind, row.notes)
             row.opening = _prompt_boundary.shared_opening(row.prompt, row.answers)
         row.question = [row.opening] if row.opening else _prompt_boundary.question(row, self._has_prompt)
+        row.known_by = _prompt_boundary.known_by(row, self._has_prompt)
         self._check_not_empty(row.answers if is_chat else answers)
         row.answers = row.answers[: ANSWERS_NEEDED[self._kind]]
 
@@ -119,7 +122,7 @@ class Fields:
         if prompt and not is_empty(self.peek("history")):
             place = int(prompt[0]["role"] == "system")
             prompt[place:place] = values.history(self.take("history"), self.found["history"])
-        system = values.text(self.peek("system"), "system")
+        system = values.text_or_parts(self.peek("system"), "system")
         if all(message["role"] != "system" for message in messages):
             self.take("system")
             if system.strip():
@@ -144,7 +147,7 @@ class Fields:
             del row.template_kwargs["tools"]
             row.notes.add("the system message lists the tools, so the template does not")
 
-    def finished(self) -> Row:
+    def finished(self) -> ParsedRow:
         """With its margin and its template's options."""
         row = self._row
         if self._flags.system_prompt:  # only now, so that it changes no row's `question`

@@ -1,14 +1,16 @@
 """Single answers with a thumbs up or down, from rows that have a label or from pairs."""
 
 import dataclasses
+import functools
 import json
 
-from plainrlhf.chat import Row, Unusable, values
+from plainrlhf.chat import Unusable, values
 from plainrlhf.console import UserError
 from plainrlhf.data import _columns
 from plainrlhf.data._dataset import Dataset
 from plainrlhf.data._fields import Fields
 from plainrlhf.data._layouts import Layout
+from plainrlhf.data._parsed_row import ParsedRow
 from plainrlhf.data._reader import Entry, Reader
 from plainrlhf.records import Columns, Labelled
 
@@ -22,7 +24,7 @@ class _LabelledLayout(Layout):
 
     _labels_seen: frozenset[str] = frozenset()
 
-    def parse(self, raw: Columns) -> list[Row]:
+    def parse(self, raw: Columns) -> list[ParsedRow]:
         if not self._required:
             self._choose_kind(raw)
         if self._kind == "texts":
@@ -46,10 +48,12 @@ class _LabelledLayout(Layout):
             return
         self._kind = "texts"
         if "label" not in self._find(raw):
-            advice = _columns.general_advice(["prompt", "completion", "label"])
+            works = functools.partial(self._reads, raw)
+            advice = _columns.advice_on_judged_records(self._find(raw), raw, self._flags.columns, works)
+            advice = advice or _columns.general_advice(["prompt", "completion", "label"])
             raise UserError(f"no column 'label', and no pair of answers. {_columns.listed(raw)} {advice}")
 
-    def _single(self, raw: Columns) -> Row:
+    def _single(self, raw: Columns) -> ParsedRow:
         (row,) = super().parse(raw)
         column = self._find(raw).get("label", "label")
         row.is_liked = self._is_liked(raw.get(column), column)
@@ -83,7 +87,7 @@ class LabelledReader(Reader):
     def new_layout(self) -> Layout:
         return _LabelledLayout(self.kind, self.flags, self.tokenizer.chats.is_templated)
 
-    def _more(self, row: Row, ids: list[int]) -> object:
+    def _more(self, row: ParsedRow, ids: list[int]) -> object:
         return row.is_liked
 
     def example(self, entry: Entry) -> Labelled:

@@ -5,11 +5,12 @@ import functools
 import re
 from collections.abc import Callable
 
-from plainrlhf.chat import Row, Unusable, values
+from plainrlhf.chat import Unusable, values
 from plainrlhf.chat.values import is_empty, normal, refusal
 from plainrlhf.console import UserError
 from plainrlhf.data import _columns, _export_quirks, _fields, _preferences
 from plainrlhf.data._flags import Flags
+from plainrlhf.data._parsed_row import ParsedRow
 from plainrlhf.data._raw_rows import Kind
 from plainrlhf.records import Columns
 
@@ -78,7 +79,7 @@ class Layout:
         is_told = bool(self._mapped.keys() & _preferences.FIELDS or self._flags.answer_order)
         return bool(self._layouts_with(self._find(raw))) or is_told or _preferences.is_judged(raw)
 
-    def parse(self, raw: Columns) -> list[Row]:
+    def parse(self, raw: Columns) -> list[ParsedRow]:
         """One row, or a pair for every two answers of a ranked list."""
         found = self._find(raw)
         raw = self._with_turns_as_chats(raw, found)
@@ -166,6 +167,7 @@ class Layout:
         self.description = self._describe(found, raw)
 
     def _reads(self, raw: Columns, columns: list[str]) -> bool:
+        raw = _columns.with_columns_for(list(_columns.by_name(columns).values()), dict(raw))
         try:
             return bool(Layout(self._kind, dataclasses.replace(self._flags, columns=columns)).parse(raw))
         except (UserError, Unusable):
@@ -197,7 +199,7 @@ class Layout:
                 description += f" (if one of {others} is the prompt, add --columns prompt=NAME)"
         return description
 
-    def _row(self, raw: Columns, found: Found) -> Row:
+    def _row(self, raw: Columns, found: Found) -> ParsedRow:
         if absent := [field for field in self._required if field not in found]:
             raise refusal(absent[0], "is missing, though the first row has it.")
         layout = self._required

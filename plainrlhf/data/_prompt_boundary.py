@@ -11,6 +11,8 @@ from plainrlhf.data._raw_rows import ANSWERS_NEEDED, Kind
 from plainrlhf.records import Chat
 
 _HH_TURN = "\n\nAssistant:"
+# An opening is taken for a real prompt if it has a number, ends a sentence, or is longer than a stock phrase.
+_DISTINCTIVE = r"(?s)[\d=.?!:。？！：]|.{40}"
 _ASKING = ("system", "user")
 
 
@@ -108,6 +110,20 @@ def question(row: Row, is_given: bool) -> list[str]:
     if is_given or not row.answers or (row.prompt or "").endswith(_HH_TURN):
         return [row.prompt.strip()]
     return [(row.prompt or "") + row.answers[0]]
+
+
+def known_by(row: Row, has_prompt_column: bool) -> list[object]:
+    """The texts that make this row a leak if another data set has one of them too.
+
+    That is its prompt. But two unrelated pairs of whole texts often begin with the same few words, such as "This is
+    a". So such a pair is known by each whole text, and by its opening only if that is distinctive.
+    """
+    if row.is_chat or has_prompt_column or len(row.answers) < 2 or (row.prompt or "").endswith(_HH_TURN):
+        return [row.question]
+    texts: list[object] = [[(row.prompt or "") + answer] for answer in row.answers]
+    if re.search(_DISTINCTIVE, row.opening):
+        texts.append(row.question)
+    return texts
 
 
 def shared_opening(prompt: str | None, answers: list[str]) -> str:

@@ -17,6 +17,8 @@ class RawRow(NamedTuple):
     columns: Columns
     left_out: str = ""  # why, if it is
     source: int = 0  # a hash of the row as its file has it, before any --row-fn
+    split: str = ""  # what the row's own `split` column says
+    inherited: tuple[int, ...] = ()  # if compare.py wrote this row, the hashes of the rows that it was made from
 
 
 class Part(NamedTuple):

@@ -2,16 +2,17 @@
 
 import hashlib
 import json
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
-from plainrlhf.chat import Row, Tokenizer, Unusable
+from plainrlhf.chat import Tokenizer, Unusable
 from plainrlhf.console import UserError
 from plainrlhf.data._csv import Unnamed
 from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._layouts import Layout
+from plainrlhf.data._parsed_row import ParsedRow
 from plainrlhf.data._raw_rows import Kind
 from plainrlhf.records import Columns, Labelled, Pair, Prompt, Tokens
 
@@ -24,6 +25,8 @@ class Entry(TypedDict):
     edges: list[list[int]]  # where each side's answers start and end, in turn
     hash: int  # of the ids
     question: int  # a hash of the prompt
+    known_by: list[int]  # hashes of its content and of its source. Two examples that share one are a leak
+    split: NotRequired[str]  # what its row's own `split` column says
     source: NotRequired[int]  # a hash of the row that it came from
     more: str  # what else the example holds, as JSON
     others: str  # the row's other columns, as JSON
@@ -69,6 +72,11 @@ class Reader:
                 f"Lower it, as in: --max-new-tokens {self.max_length // 2}"
             )
 
+    @property
+    def row_kind(self) -> str:
+        """What the script reads its rows as: "pairs", "texts", "prompts" or "tasks"."""
+        return self.kind
+
     def fingerprint(self, source: str) -> str:
         """Of how that source is read."""
         flags = self.flags
@@ -81,13 +89,17 @@ class Reader:
         return Layout(self.kind, self.flags, self.tokenizer.chats.is_templated)
 
     def entries(self, layout: Layout, raw: Columns, number: int, report: FileReport) -> list[Entry]:
-        """What became of the row goes into the report."""
+        """The examples that one row gives. What became of the row goes into the report."""
         try:
             rows = layout.parse(raw)
         except Unusable as reason:
-            report.drop(reason, number)
-            rows = []
-        entries = []
+            report.drop(str(reason), number)
+            return []
+        finally:
+            report.layout = layout.description
+
+        sequences: list[ParsedRow] = []
+        reasons: list[str] = []  # one for each example that is dropped
         for row in rows:
             if row.is_chat:
                 row.template_kwargs = self._options | row.template_kwargs
@@ -95,21 +107,37 @@ class Reader:
                 row.unused.append("margin")
             report.see(row)
             try:
-                for sequence in self._sequences(row):
-                    entries.append(self._entry(sequence, number, self._encode(sequence, report)))
+                sequences += self._sequences(row)
             except Unusable as reason:
-                report.drop(reason, number)
-        report.layout = layout.description
-        report.keep(len(entries), {note for row in rows for note in row.notes}, number)
+                reasons.append(str(reason))
+
+        entries = []
+        is_truncated = False
+        for sequence in sequences:
+            try:
+                sides = self._encode(sequence)
+                length = max(side.size for side in sides)
+                report.see_length(length)
+                sides = self._fitted(sequence, sides, length)
+            except Unusable as reason:
+                reasons.append(str(reason))
+                continue
+            is_truncated |= length > self.room
+            report.see_tokens(sides, self._added_ids)
+            entries.append(self._entry(sequence, number, sides))
+
+        notes = {note for row in rows for note in row.notes}
+        report.count_row(number, len(entries), reasons, notes, is_truncated)
         return entries
 
-    def _sequences(self, row: Row) -> list[Row]:
+    def _sequences(self, row: ParsedRow) -> list[ParsedRow]:
         """A chat to imitate may take several. Its label, or a pair's verdict, is on the whole of it."""
         if self.kind == "texts" and row.is_chat and row.is_liked is None and not row.answers_nothing:
-            return self.tokenizer.chats.by_turn(row)
+            return cast(list[ParsedRow], self.tokenizer.chats.by_turn(row))  # they are copies of `row`
         return [row]
 
-    def _encode(self, row: Row, report: FileReport) -> list[Tokens]:
+    def _encode(self, row: ParsedRow) -> list[Tokens]:
+        """The tokens of each side: two for a pair, and otherwise one."""
         if row.answers_nothing:
             raise Unusable("empty prompt")
         if self.kind == "prompts":
@@ -118,20 +146,17 @@ class Reader:
             sides = self.tokenizer.encode_answers(row, self.for_scorer)
         if _are_identical(sides):
             raise Unusable("identical answers")
-        length = max(side.size for side in sides)
-        report.lengths[str(length)] += 1
-        if length > self.room:
-            sides = self._truncated(row, sides)
-            report.truncated += 1
-        elif not self._has_tokens(sides):
-            raise Unusable("no tokens")
-        for side in sides:
-            report.added_ids += self._added_ids.intersection(side.ids).difference(report.added_ids)
-        if len(sides) == 2:
-            report.largest_pair = max(report.largest_pair, Pair(sides[0], sides[1]).size)
         return sides
 
-    def _truncated(self, row: Row, sides: list[Tokens]) -> list[Tokens]:
+    def _fitted(self, row: ParsedRow, sides: list[Tokens], length: int) -> list[Tokens]:
+        """The sides, cut to --max-length if they are longer and --truncate allows that."""
+        if length > self.room:
+            return self._truncated(row, sides)
+        if not self._has_tokens(sides):
+            raise Unusable("no tokens")
+        return sides
+
+    def _truncated(self, row: ParsedRow, sides: list[Tokens]) -> list[Tokens]:
         if self.kind == "prompts":
             if not self.flags.truncate or row.is_chat:  # which would lose the header that asks for an answer
                 raise Unusable(f"longer than --max-length less --max-new-tokens ({self.room} tokens)")
@@ -150,7 +175,7 @@ class Reader:
             return bool(sides[0].ids)
         return all(any(side.scored) for side in sides)
 
-    def _entry(self, row: Row, number: int, sides: list[Tokens]) -> Entry:
+    def _entry(self, row: ParsedRow, number: int, sides: list[Tokens]) -> Entry:
         ids = [side.ids for side in sides]
         return Entry(
             row=number,
@@ -158,11 +183,12 @@ class Reader:
             edges=[np.flatnonzero(np.diff([False, *side.scored, False])).tolist() for side in sides],
             hash=short_hash(ids),
             question=question_hash(row.question),
+            known_by=list(map(question_hash, row.known_by)),
             more=json.dumps(self._more(row, ids[0]), default=str),
             others=json.dumps({} if self.kind == "prompts" else row.others, default=str),
         )
 
-    def _more(self, row: Row, ids: list[int]) -> object:
+    def _more(self, row: ParsedRow, ids: list[int]) -> object:
         if self.kind != "prompts":
             return {"margin": row.margin}
         text = self.tokenizer.decode(ids, special=False) if row.ids else row.prompt

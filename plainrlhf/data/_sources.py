@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,15 +13,16 @@ from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.data import _columns, _export_quirks, _files
 from plainrlhf.data._flags import Flags
+from plainrlhf.data._origins import SOURCES_COLUMN, inherited_hashes
 from plainrlhf.data._raw_rows import Part, RawRow
 from plainrlhf.data._reader import short_hash
 from plainrlhf.data._row_fn import RowFunction
+from plainrlhf.data._row_splits import RowFilter, own_split, use_of, words_in
 
 if TYPE_CHECKING:  # it takes seconds to import
     import datasets
 
-_HELD_OUT = r" (test|testing|val|valid|validation|dev|devel|eval|evaluation|h[eo]ld ?out|unseen) ?(s|set|data)? "
-_TRAINING = r" train(ing)? ?(set|data)? "
+_ROWS_SEARCHED_FOR_A_SPLIT = 1000
 
 
 def is_hub_id(name: str) -> bool:
@@ -44,10 +46,6 @@ class Source:
         asked = flags.split if training else flags.eval_split
         default = "train" if training else "test"
         self.split = asked or default
-        # Rows are left out whose own `split` says this, where training and evaluation could share the data.
-        self.other_use = None
-        if trains and name in flags.datasets:
-            self.other_use = "training data" if _use(Path(self.split)) == "held out" else "held out"
         config = flags.dataset_config if training or name in flags.datasets else None
 
         path = Path(name).expanduser()
@@ -58,8 +56,6 @@ class Source:
             )
         if path.is_file():
             self.files = [path]
-            if self.split != default:
-                self.left_out = [f"the split {asked!r}, as one file has no splits"]
         elif path.is_dir() and not is_saved and not config:
             self.files, self.left_out = _files_of_split(path, self.split, is_required=asked is not None)
         elif path.is_dir() or is_hub_id(name):
@@ -69,6 +65,27 @@ class Source:
             self.left_out = [f"the split {each!r}" for each in splits if each != self.split]
         else:
             raise UserError(f"{name}: no such file or folder. Check the path given to --dataset or --eval-dataset.")
+
+        self.row_filter = RowFilter()
+        is_one_table = path.is_file() or (path / "state.json").is_file()
+        names_a_split = asked is not None and not (training and asked == "train")
+        if is_one_table and names_a_split and self._rows_have_splits():
+            self.row_filter = RowFilter(only=asked)
+            return
+        if path.is_file() and names_a_split and not training and not flags.eval_dataset:
+            raise UserError(f"--eval-split: {name} is one file and has no `split` column. Use --eval-dataset FILE.")
+        if path.is_file() and self.split != default:
+            self.left_out = [f"the split {asked!r}, as the file has no `split` column"]
+        if trains and name in flags.datasets:
+            is_evaluated_too = training and name in (flags.eval_dataset or flags.datasets)
+            self.row_filter = RowFilter(
+                without=flags.eval_split if is_evaluated_too and flags.eval_split != self.split else None,
+                without_use="training data" if use_of(self.split) == "held out" else "held out",
+            )
+
+    def _rows_have_splits(self) -> bool:
+        rows = (row for part in self.parts() for row in part.rows)
+        return any(row.split for row in itertools.islice(rows, _ROWS_SEARCHED_FOR_A_SPLIT))
 
     def fingerprint(self) -> str:
         """Changes whenever the content does, whatever the files' names and dates. A stream may be too long for that."""
@@ -98,16 +115,23 @@ class Source:
     def _reshaped(self, rows: Iterator[RawRow], row_fn: RowFunction | None, is_arrow: bool) -> Iterator[RawRow]:
         paths = list(_columns.by_name(self._flags.columns).values())
         rows = _export_quirks.marking_totals(rows)
-        for row in row_fn(rows) if row_fn else rows:
+        if row_fn:
+            # A row with no split of its own waits for the function, which may give it one.
+            rows = row_fn(self._filtered_by_split(row) if row.split else row for row in rows)
+        for row in map(self._filtered_by_split, rows):
             if row_fn:
                 _files.check_size(row.columns, row.where)
             columns = _columns.with_columns_for(paths, row.columns)
             if is_arrow:
                 columns = {name: _export_quirks.without_nulls(value) for name, value in columns.items()}
-            split = columns.get("split")
-            if self.other_use and isinstance(split, str) and _use(Path(split)) == self.other_use:
-                row = row._replace(left_out=f"its own split is {split[:20]!r}, and --split is {self.split!r}")
             yield row._replace(columns=columns)
+
+    def _filtered_by_split(self, row: RawRow) -> RawRow:
+        """The row with its own split, and marked as left out if that is not the split being read."""
+        row = row._replace(split=row.split or own_split(row.columns))
+        if row.left_out or self.row_filter.keeps(row.split):
+            return row
+        return row._replace(left_out=f"its own split is {row.split[:20]!r}, and the split read is {self.split!r}")
 
 
 def _file_digest(path: Path) -> str:
@@ -127,7 +151,10 @@ def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
         if any(value is not None and value != "" for value in row.values()):
             has_rows = True
             _files.check_size(row, where)
-            yield RawRow(where, number, row, source=short_hash(row))
+            columns = {name: value for name, value in row.items() if name != SOURCES_COLUMN}
+            yield RawRow(
+                where, number, columns, source=short_hash(row), split=own_split(row), inherited=inherited_hashes(row)
+            )
     if not has_rows:
         raise UserError(f"{origin}: the file is empty: it has no rows.")
 
@@ -137,10 +164,10 @@ def _files_of_split(folder: Path, split: str, is_required: bool) -> tuple[list[P
     visible = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
     visible = [path for path in visible if not any(part.startswith(".") for part in path.parts)]
     data_files = [path for path in visible if _files.suffix(path) in _files.SUFFIXES]
-    uses = {path: _use(path) for path in data_files if not path.name.startswith("dataset_info")}
+    uses = {path: use_of(path) for path in data_files if not path.name.startswith("dataset_info")}
 
-    wanted_use = _use(Path(split))
-    chosen = [path for path in uses if _words(split.lower()) in _words(path) and wanted_use in (None, uses[path])]
+    wanted_use = use_of(split)
+    chosen = [path for path in uses if words_in(split.lower()) in words_in(path) and wanted_use in (None, uses[path])]
     if split == "train" or not (chosen or is_required):
         chosen = [path for path in uses if uses[path] == wanted_use]
     if not chosen and not is_required and (split == "train" or not any(uses.values())):
@@ -157,23 +184,6 @@ def _files_of_split(folder: Path, split: str, is_required: bool) -> tuple[list[P
 
     left_out = [f"{folder / path} ({why_not(path)})" for path in visible if path not in chosen]
     return [folder / path for path in chosen], left_out
-
-
-def _words(path: Path | str) -> str:
-    """In lower case, with a space around each."""
-    return re.sub("[^a-z]+", " ", re.sub("(?<=[a-z])(?=[A-Z])", " ", f" {path} ").lower())
-
-
-def _use(path: Path) -> str | None:
-    """What the file's name says, or else the nearest folder's. A name such as train_test_split says nothing."""
-    for name in reversed(path.parts):
-        trains = re.search(_TRAINING, _words(name))
-        is_held_out = re.search(_HELD_OUT, _words(name))
-        if trains and not is_held_out:
-            return "training data"
-        if is_held_out and not trains:
-            return "held out"
-    return None
 
 
 def _load_dataset(name: str, is_saved: bool, split: str, config: str | None, streaming: bool) -> datasets.Dataset:

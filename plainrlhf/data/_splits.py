@@ -30,24 +30,24 @@ class Splits(NamedTuple):
 def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Splits:
     """As `Pair`s."""
     check_fields(flags)
-    return _load_for_training(tokenizer, Reader(flags, tokenizer, "pairs", for_scorer), example="pairs")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "pairs", for_scorer))
 
 
 def load_texts(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Tokens`, for supervised training."""
     check_fields(flags)
-    return _load_for_training(tokenizer, Reader(flags, tokenizer, "texts"), example="pairs")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "texts"))
 
 
 def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> Splits:
     """As `Prompt`s that leave room for the response."""
-    return _load_for_training(tokenizer, Reader(flags, tokenizer, "prompts", reserve=max_new_tokens), example="prompts")
+    return _load_for_training(tokenizer, Reader(flags, tokenizer, "prompts", reserve=max_new_tokens))
 
 
 def load_labelled(flags: Flags, tokenizer: Tokenizer) -> Splits:
     """As `Labelled` answers. A pair gives one that is liked and one that is not."""
     check_fields(flags)
-    return _load_for_training(tokenizer, LabelledReader(flags, tokenizer, "texts"), example="pairs")
+    return _load_for_training(tokenizer, LabelledReader(flags, tokenizer, "texts"))
 
 
 def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], Prompt]) -> Splits:
@@ -55,28 +55,33 @@ def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], 
     for name in ("chat", "truncate", "winner_values", "answer_order"):
         if getattr(flags, name):
             raise UserError(f"{console.flag_name(name)} has no use here: the environment makes the messages.")
-    splits = _load_for_training(tokenizer, TaskReader(flags, tokenizer, "prompts"), example="seeds")
+    splits = _load_for_training(tokenizer, TaskReader(flags, tokenizer, "prompts"))
     splits.train.opening = opening
     return splits
 
 
-def _load_for_training(tokenizer: Tokenizer, reader: Reader, example: str) -> Splits:
+def _load_for_training(tokenizer: Tokenizer, reader: Reader) -> Splits:
     """The tokenizer is saved with the model, so it has to know the format that the model is trained on."""
-    splits = load(reader, example)
+    splits = load(reader)
     tokenizer.fit_to_data(splits.train.is_chat, splits.train.added_ids)
     return splits
 
 
-def load(reader: Reader, example: str) -> Splits:
-    """`example` names the files in examples/ that stand in if there is no --dataset."""
+def example_file(row_kind: str, split: str) -> str:
+    """The file in examples/ that stands in if there is no --dataset."""
+    stem = {"pairs": "pairs", "texts": "pairs", "prompts": "prompts", "tasks": "seeds"}[row_kind]
+    return str(EXAMPLES / f"{stem}_{split}.jsonl")
+
+
+def load(reader: Reader) -> Splits:
     flags = reader.flags
     _check(flags)
-    names = flags.datasets or [str(EXAMPLES / f"{example}_train.jsonl")]
+    names = flags.datasets or [example_file(reader.row_kind, "train")]
     eval_names = flags.eval_dataset
     if not eval_names and flags.datasets and flags.eval_split:
         eval_names = names
     if not eval_names and not flags.datasets and not flags.eval_fraction:
-        eval_names = [str(EXAMPLES / f"{example}_test.jsonl")]
+        eval_names = [example_file(reader.row_kind, "test")]
 
     parts = [Dataset(name, reader, training=True) for name in names]
     evals: dict[str, Dataset] = {}
@@ -95,9 +100,6 @@ def load(reader: Reader, example: str) -> Splits:
 
 
 def _check(flags: Flags) -> None:
-    files = [name for name in flags.datasets if Path(name).is_file()]
-    if flags.eval_split and not flags.eval_dataset and files:
-        raise UserError(f"--eval-split: {files[0]} is one file and has no splits. Use --eval-dataset FILE.")
     weights = flags.dataset_weights
     count = max(len(flags.datasets), 1)
     if weights and (len(weights) != count or not all(0 < weight < math.inf for weight in weights)):
@@ -107,7 +109,7 @@ def _check(flags: Flags) -> None:
 
 
 def _warn_of_overlap(train: Dataset, held_out: Dataset) -> None:
-    if not train.streaming and (both := np.isin(held_out.questions, train.questions).sum()):
+    if not train.streaming and (both := held_out.is_among(train.row_hashes).sum()):
         console.warn(
             f"the prompts of {both:,} of the {len(held_out):,} rows of {held_out.name} are also in the training set. "
             "--eval-fraction splits by prompt."
@@ -144,14 +146,14 @@ def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Datase
     return kept, held_out
 
 
-def held_out_parts(reader: Reader, example: str = "prompts") -> list[Dataset]:
+def held_out_parts(reader: Reader) -> list[Dataset]:
     """The rows that the flags hold out or, if they hold out none, all."""
     flags = reader.flags
     reader.is_for_training = False
     if flags.streaming or flags.dataset_weights:
         raise UserError("--streaming and --dataset-weights are for training.")
     if flags.dataset or not flags.eval_dataset:
-        train, evals = load(reader, example)
+        train, evals = load(reader)
         return [part for dataset in evals.values() or [train] for part in dataset.parts]
     reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
     parts = [Dataset(name, reader, training=False) for name in flags.eval_dataset]

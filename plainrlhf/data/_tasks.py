@@ -15,6 +15,10 @@ from plainrlhf.records import Columns
 class TaskReader(Reader):
     """Its examples are dicts."""
 
+    @property
+    def row_kind(self) -> str:
+        return "tasks"
+
     def new_layout(self) -> Layout:
         return Layout("prompts", Flags())
 
@@ -26,14 +30,16 @@ class TaskReader(Reader):
         report.columns |= dict.fromkeys(row)
         report.is_chat = True
         report.lengths = {str(self.max_length): 1}
-        report.keep(1, set(), number)
+        report.count_row(number, examples=1)
         content = json.dumps(row, default=str)
+        question = question_hash(self._question(row))
         entry = Entry(
             row=number,
             ids=[],
             edges=[],
             hash=short_hash(content),
-            question=question_hash(self._question(row)),
+            question=question,
+            known_by=[question],
             more=content,
             others="",
         )

@@ -2,11 +2,13 @@
 
 from plainrlhf.report._page import Shown, SideBySide, page
 from plainrlhf.report._rows import (
+    History,
     PastRun,
     as_in_training,
     encoded_for,
     formatted_for,
     held_out_by,
+    histories,
     pairs_to_judge,
     past_runs,
     prompts_to_judge,

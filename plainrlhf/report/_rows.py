@@ -2,6 +2,7 @@
 
 import dataclasses
 import filecmp
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from plainrlhf import EXAMPLES, console, data, runtime
 from plainrlhf.chat import Row, Tokenizer
 from plainrlhf.console import UserError
 from plainrlhf.data import Dataset, Flags, Reader, TaskReader
-from plainrlhf.records import Prompt
+from plainrlhf.records import Columns, Prompt
 
 _HOW_TO_READ = ("columns", "encoding", "winner_values", "answer_order")
 
@@ -24,17 +25,34 @@ class PastRun:
     name: str
     flags: Flags
     record: dict[str, Any]  # its run.json
-    trained_prompts: np.ndarray | None  # their hashes, if the run folder has them
 
     def trained_on(self, name: str) -> bool:
         return any(_is_same_data(Path(own).expanduser(), Path(name).expanduser()) for own in self.flags.datasets)
 
+
+@dataclasses.dataclass
+class History:
+    """What a model was trained on, in its own run and in those before it."""
+
+    name: str
+    hashes: np.ndarray | None  # of the prompts and the rows, if the model's folder has them
+    run: PastRun | None
+
     def has_seen(self, part: Dataset) -> np.ndarray:
-        """For each row, was its prompt in the training set, or anything made from the row?"""
-        if self.trained_prompts is not None:
-            return np.isin(part.questions, self.trained_prompts) | np.isin(part.sources, self.trained_prompts)
-        is_training_split = Path(part.name).expanduser().is_file() or part.split == (self.flags.split or "train")
-        return np.full(len(part), self.trained_on(part.name) and is_training_split)  # any of them may have been
+        """For each example, whether the model was trained on its prompt, or on anything made from its row."""
+        if self.hashes is not None:
+            return part.is_among(self.hashes)
+        if self.run is None:
+            return np.full(len(part), False)
+        # Without hashes, any row of the run's training data may have been trained.
+        is_training_split = Path(part.name).expanduser().is_file() or part.split == (self.run.flags.split or "train")
+        return np.full(len(part), self.run.trained_on(part.name) and is_training_split)
+
+
+def histories(models: list[str], runs: Sequence[PastRun]) -> list[History]:
+    """One for each model. An adapter's folder and a merged model have hashes, though they have no run.json."""
+    run_of = {run.name: run for run in runs}
+    return [History(model, runtime.trained_prompts(model), run_of.get(model)) for model in models]
 
 
 def past_runs(models: list[str]) -> list[PastRun]:
@@ -53,7 +71,7 @@ def _past_run(model: str, record: dict[str, Any]) -> PastRun:
         flags.dataset = [str(EXAMPLES / f"{example}_train.jsonl")]
         if not flags.eval_fraction:
             flags.eval_dataset = [str(EXAMPLES / f"{example}_test.jsonl")]
-    return PastRun(model, flags, record, runtime.trained_prompts(model))
+    return PastRun(model, flags, record)
 
 
 def as_in_training(given: Any, runs: Sequence[PastRun], *names: str) -> Any:
@@ -126,20 +144,31 @@ def formatted_for(tokenizers: Sequence[Tokenizer], runs: Sequence[PastRun], flag
     return flags
 
 
-def pairs_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun], for_scorer: bool = False) -> Dataset:
-    """Without those that one of the `runs` trained on."""
-    return _unseen(data.held_out_parts(Reader(flags, tokenizer, "pairs", for_scorer)), runs)
+def pairs_to_judge(flags: Flags, tokenizer: Tokenizer, trained: Sequence[History], for_scorer: bool = False) -> Dataset:
+    """The held-out pairs that none of the models was trained on."""
+    return _unseen(data.held_out_parts(Reader(flags, tokenizer, "pairs", for_scorer)), trained)
 
 
-def prompts_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun], max_new_tokens: int) -> list[Prompt]:
-    """Likewise, and each once, however many rows have it."""
-    dataset = _unseen(data.held_out_parts(Reader(flags, tokenizer, "prompts", reserve=max_new_tokens)), runs)
-    return list({tuple(prompt.ids): prompt for prompt in dataset}.values())
+def prompts_to_judge(
+    flags: Flags, tokenizer: Tokenizer, trained: Sequence[History], max_new_tokens: int
+) -> tuple[list[Prompt], list[Columns]]:
+    """The held-out prompts that none of the models was trained on, each once, however many rows have it.
+
+    The second list has, for each prompt, the columns that keep a row written from it tied to those rows.
+    """
+    dataset = _unseen(data.held_out_parts(Reader(flags, tokenizer, "prompts", reserve=max_new_tokens)), trained)
+    prompts: dict[tuple[int, ...], Prompt] = {}
+    origins: dict[tuple[int, ...], list[data.Origin]] = defaultdict(list)
+    for index, origin in enumerate(dataset.origins()):
+        prompt = dataset[index]
+        prompts[tuple(prompt.ids)] = prompt
+        origins[tuple(prompt.ids)].append(origin)
+    return list(prompts.values()), list(map(data.origin_columns, origins.values()))
 
 
-def tasks_to_judge(flags: Flags, tokenizer: Tokenizer, runs: Sequence[PastRun]) -> Dataset:
-    """Likewise, as rows for an environment."""
-    return _unseen(data.held_out_parts(TaskReader(flags, tokenizer, "prompts"), example="seeds"), runs)
+def tasks_to_judge(flags: Flags, tokenizer: Tokenizer, trained: Sequence[History]) -> Dataset:
+    """The held-out rows for an environment that none of the models was trained on."""
+    return _unseen(data.held_out_parts(TaskReader(flags, tokenizer, "prompts")), trained)
 
 
 def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Prompt:
@@ -151,15 +180,17 @@ def encoded_for(tokenizer: Tokenizer, prompt: Prompt, max_new_tokens: int) -> Pr
     return dataclasses.replace(prompt, ids=ids)
 
 
-def _unseen(parts: list[Dataset], runs: Sequence[PastRun]) -> Dataset:
-    for run in runs:
+def _unseen(parts: list[Dataset], trained: Sequence[History]) -> Dataset:
+    for model in trained:
         before = sum(map(len, parts))
-        parts = [part.only(~run.has_seen(part)) for part in parts]
-        if not (left := sum(map(len, parts))):
+        parts = [part.only(~model.has_seen(part)) for part in parts]
+        left = sum(map(len, parts))
+        if not left:
             raise UserError(
-                f"{run.name} was trained on these prompts, so a win there would say little. Name other rows with "
+                f"{model.name} was trained on these prompts, so a win there would say little. Name other rows with "
                 "--eval-dataset, or add --trained-rows."
             )
         if left < before:
-            console.say(f"left out {before - left:,} of {before:,} rows, since {run.name} was trained on their prompts")
+            dropped = before - left
+            console.say(f"left out {dropped:,} of {before:,} rows, since {model.name} was trained on their prompts")
     return data.joined([part for part in parts if len(part)], [])

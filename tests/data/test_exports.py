@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -190,3 +191,35 @@ def test_a_dry_run_refuses_what_the_run_refuses(script, flags, message):
     for dry_run in (True, False):
         with pytest.raises(UserError, match=message):
             kit.train(script, dry_run=dry_run, **flags)
+
+
+def records(*ranked):
+    return [{"rank": rank, "completion": [message]} for rank, message in ranked]
+
+
+@pytest.mark.parametrize("script", ["dpo", "sft", "kto"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"context": [USER], "completions": records((1, BAD), (0, GOOD))},
+        {"query": "Q", "candidates": [{"text": "B", "overall_score": 2}, {"text": "A", "overall_score": 9}]},
+    ],
+)
+def test_the_advice_for_ranked_records_trains_the_best_whatever_their_order(script, row):
+    columns = shlex.split(refusal(script, [row]).split("Add: --columns ")[1])
+    right = kit.preview(script, [{"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]}])
+    assert kit.preview(script, [row], chat=True, columns=columns) == right
+
+
+def test_records_with_two_verdicts_get_a_choice_and_no_chosen_column():
+    row = {"prompt": [USER], "completions": [each | {"score": 3} for each in records((1, BAD), (0, GOOD))]}
+    message = refusal("dpo", [row])
+    assert "chosen=" not in message and "Add:" not in message
+    answers, ranks, _ = re.findall(r"'(\w+=.*?)'", message)
+    assert kit.preview("dpo", [row], columns=[answers, ranks]) == [PAIR]
+
+
+@pytest.mark.parametrize("system", [[{"text": "S"}], [{"type": "text", "text": "S"}]])
+def test_a_system_column_may_hold_text_parts(system):
+    row = {"system": system, "messages": [USER | {"content": [{"text": "Q"}]}, GOOD]}
+    assert kit.preview("sft", [row])[0]["text"] == "<|im_start|>system\nS<|im_end|>\n" + PROMPT + PAIR["chosen"]

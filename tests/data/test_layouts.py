@@ -5,7 +5,7 @@ import re
 
 import kit
 import pytest
-from samples import GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER
+from samples import GOOD, PAIR, PAIR_LAYOUTS, PROMPT, USER, chat, model_with
 
 from plainrlhf.console import UserError
 
@@ -84,3 +84,15 @@ def test_every_row_in_the_manual_reads():
     assert len(examples) >= 10
     for script, text in examples:
         assert len(kit.preview(script, [json.loads(text)])) == 1
+
+
+def test_a_turn_that_is_too_long_costs_its_chat_no_other_turn(capsys):
+    too_long = chat("Q", "A", "R", "B", "S", "C")
+    too_long[1]["reasoning_content"] = "hm " * 300
+    rows = [{"messages": too_long}, {"messages": chat("!" * 300, "A", "R", "B")}]
+    kept = kit.preview("sft", rows, model=model_with("qwen3"))
+    assert [row["trained"].removesuffix("<|im_end|>")[-1] for row in kept] == ["B", "C"]
+    report = capsys.readouterr().out
+    assert "kept 1 rows as 2 examples, dropped 1, truncated 0" in report and "3 examples do not fit" in report
+    assert "dropped 1 longer than --max-length (256 tokens): row 2" in report
+    assert "dropped 1 of a kept row's turns or answers, longer than --max-length (256 tokens): row 1" in report

@@ -155,7 +155,9 @@ def test_the_chats_for_sft_have_no_answer_that_failed_or_was_cut_off(pass_score,
     ended = torch.tensor(["cut" not in text for text in texts]).view(5, 2)
     by_prompt = list(map(list, zip(texts[::2], texts[1::2], strict=True)))
     answers = compare.Answers(by_prompt, check, length=check, ended=ended, kl=check, each_reward={"check": check})
-    files = compare.training_data([common.Prompt([1], "?")] * 5, answers, compare.Config(pass_score=pass_score))
+    files = compare.training_data(
+        [common.Prompt([1], "?")] * 5, [{}] * 5, answers, compare.Config(pass_score=pass_score)
+    )
     assert [json.loads(line)["completion"] for line in files["best.jsonl"].splitlines()] == expected
     assert [json.loads(line)["chosen"] for line in files["pairs.jsonl"].splitlines()] == ["right", "right, cut"]
 
@@ -340,7 +342,7 @@ def test_sampled_answers_are_trained_by_their_scores_and_end_as_they_did(file, i
     scores, ended = torch.tensor([[0.0, 2, 1]]), torch.tensor([[1.0, 0, 1]])
     answers = compare.Answers([[" bad", " good but", " fair"]], scores, scores, ended, scores, {})
     prompt = common.Prompt([1], [{"role": "user", "content": "Q"}] if is_chat else "Q")
-    Path(file).write_text(compare.training_data([prompt], answers, compare.Config())[file])
+    Path(file).write_text(compare.training_data([prompt], [{}], answers, compare.Config())[file])
     end = "<|im_end|>" if is_chat else kit.EOS
     pairs = [(" good but", f" bad{end}"), (" good but", f" fair{end}"), (f" fair{end}", f" bad{end}")]
     assert [(row["chosen"], row["rejected"]) for row in kit.preview("dpo", file)] == pairs[
