@@ -153,7 +153,7 @@ def check_sampler(batch: Batch, logprobs: Tensor) -> dict[str, float]:
     gap = metrics.get("sampler_gap", 0.0)
     finding = (
         f"sampler_gap is {gap:.2f} nats a token, so the samples did not come from the policy that is being trained. "
-        "Look for an edit that changes the model's passes, or for a vLLM server that another run is using."
+        "Look for an edit that changes the model's passes or its sampling."
     )
     if gap >= _FATAL_GAP:
         raise console.StepError(f"{finding} No update was made from them.")
