@@ -21,6 +21,7 @@ if not os.environ.get("PLAINRLHF_TEST_GPU"):
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
+import torch._dynamo  # noqa: E402 (it looks at torch.backends.mps.is_available, which a fixture below replaces)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")

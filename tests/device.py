@@ -384,6 +384,8 @@ class Device:
         library, calls = self._library()
         for name, call in calls.items():
             patch.setattr(library, name, call)
+        # With a CUDA build of torch, the optimizer would ask the real driver for its stream.
+        patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
         patch.setattr(torch.backends.mps, "is_available", lambda: self.profile.kind == "mps")
         if self.profile.capability >= (8, 0):
             patch.setattr(aten, "_flash_attention_forward", flash)

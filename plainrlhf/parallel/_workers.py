@@ -80,6 +80,8 @@ class Workers:
 
         self.flags = flags
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
+        if self.device.type == "cuda":  # cuDNN's attention takes half a second to plan each new shape of a batch
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.compute_dtype = _compute_dtype(flags.precision, self.device)
         self.scaler = LossScaler(self.device, enabled=self.compute_dtype == torch.float16)
         self.open_splits: list[Split[Any]] = []  # the loops over a split that are running now, the outermost first

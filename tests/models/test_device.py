@@ -300,6 +300,13 @@ def test_the_tokens_that_decide_on_compiling_are_those_that_are_trained(script, 
     assert planned == [2 * tokens]
 
 
+def test_cudnns_attention_is_turned_off_on_cuda(on):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with on("H100"):
+        parallel.Workers(parallel.Flags())
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize(("operations", "compiles"), [(1e16, False), (1e17, True)])
 def test_a_long_run_is_compiled(operations, compiles, on):
     with on("H100"):
