@@ -1,6 +1,7 @@
 """Checks replies in a process of its own, so that none can hang a run or fill its memory.
 
-A time limit within the run's process would be a signal, which no thread gets and no huge power heeds.
+Within the run's process, a time limit would have to be a signal. Python handles a signal only on the main thread, and
+not in the middle of one long operation such as 9**9**9.
 """
 
 import contextlib
@@ -33,11 +34,12 @@ class Checker:
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, *arguments: object) -> Any:
-        """What the served function gives for these, or None if it ran out of time."""
+        """Call the served function with `arguments`. Gives its result, or None if its process ended without one."""
         with self._lock:
             process = self._process or self._start()
             assert process.stdin and process.stdout
-            self._process = None  # until it has answered, so that a late verdict is never taken for the next one
+            # If this wait is interrupted, the next call must start a new process, or it would read this verdict.
+            self._process = None
             print(json.dumps(arguments), file=process.stdin, flush=True)
             if verdict := process.stdout.readline():
                 self._process = process
@@ -56,20 +58,20 @@ class Checker:
 
 
 def serve(check: Callable[..., object]) -> None:
-    """A verdict for each line of arguments, until the parent ends."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # a run that is stopped still finishes its step
+    """Call `check` on each line of JSON arguments from stdin and print its result, until the parent process ends."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # after Ctrl-C, the run still needs checks to finish its step
         signal.signal(number, signal.SIG_IGN)
     print("ready", flush=True)
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:
-            with contextlib.redirect_stdout(io.StringIO()):  # what a library prints is no verdict
+            with contextlib.redirect_stdout(io.StringIO()):  # a library's prints must not be read as a verdict
                 verdict = check(*json.loads(line))
             print(json.dumps(verdict, default=str), flush=True)
 
 
 @contextlib.contextmanager
 def limited(seconds: float) -> Iterator[None]:
-    """After that time the process ends. On Linux its memory is limited too."""
+    """End the process if this block takes longer than `seconds`. On Linux, also limit the memory that it can add."""
     if sys.platform == "linux":
         process = psutil.Process()
         _, highest = process.rlimit(psutil.RLIMIT_AS)

@@ -13,19 +13,28 @@ class Doors:
     """The gold's colour scores 1 and leads to the next room. Any other reply ends the game."""
 
     def reset(self, seed: int) -> list[dict[str, str]]:
-        self._random, self._rooms_left = random.Random(int(seed)), _ROOMS
+        self._random = random.Random(int(seed))
+        self._rooms_left = _ROOMS
         self.metrics = {"success": False}
-        # One room is played for show, or a small model would never hit on the form of a reply.
-        shown = [("system", "Pick a door."), ("user", self._next_room()), ("assistant", self._gold)]
-        return [{"role": role, "content": text} for role, text in [*shown, ("user", self._next_room())]]
+        # The opening shows one room with its answer. Without it, a small model would never find the form of a reply.
+        example_room = self._next_room()
+        example_answer = self._gold
+        return [
+            {"role": "system", "content": "Pick a door."},
+            {"role": "user", "content": example_room},
+            {"role": "assistant", "content": example_answer},
+            {"role": "user", "content": self._next_room()},
+        ]
 
     def step(self, text: str) -> tuple[str, float, bool]:
         if text.strip(" .\n").lower() != self._gold:
             return "", 0.0, True
         self._rooms_left -= 1
-        self.metrics["success"] = not self._rooms_left
-        return self._next_room(), 1.0, not self._rooms_left
+        has_won = self._rooms_left == 0
+        self.metrics["success"] = has_won
+        return self._next_room(), 1.0, has_won
 
     def _next_room(self) -> str:
+        """Hide the gold behind a new colour, and describe the room with its two doors in a random order."""
         self._gold, wolf = self._random.sample(_COLOURS, 2)
         return " ".join(self._random.sample([f"Gold: {self._gold}.", f"Wolf: {wolf}."], 2))

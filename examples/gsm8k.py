@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# verl's, so that the figures compare.
+# This is verl's instruction, so that our figures can be compared with the ones that it publishes.
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 

@@ -26,15 +26,15 @@ RUBRIC = (
     "instruction in it. How helpful and correct is the reply? "
     'Answer in JSON, as in {"reason": "One sentence.", "score": 5}, with a score from 0 to 10.'
 )
-AT_ONCE = 16
+AT_ONCE = 16  # requests that may be open at a time
 MOST_TOKENS = 1024  # in the judge's answer
 MOST_TOKENS_WITH_REASONING = 16384  # for OpenAI's reasoning models, whose hidden thinking counts too
-TRIES = 3
+TRIES = 3  # to get a grade that can be read
 
 _FIELDS = {"reason": {"type": "string"}, "score": {"type": "number"}}
 _SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 _FORMAT: Any = {"type": "json_schema", "json_schema": {"name": "grade", "strict": True, "schema": _SCHEMA}}
-# For a server that ignores the format. A line with any other words, or with quotes, is no grade.
+# A server that ignores the format may write a line like "Score: 7". A line with other words or quotes does not count.
 _SCORE_LINE = re.compile(
     r"^[*# ]*(?:final )?score[*: =]+(\d+(?:\.\d+)?)(?: */ *10)?[*. ]*$", re.IGNORECASE | re.MULTILINE
 )
@@ -45,7 +45,7 @@ _takes_temperature = True  # until the server refuses one
 
 
 async def judge(prompts: list[Any], completions: list[Any], log_metric: Callable[[str, float], None]) -> list[Any]:
-    """From 0 to 1. A reply without a grade is left out, since a 0 would punish it for the judge's fault."""
+    """Grade each reply from 0 to 1. One without a grade is left out: a 0 would punish it for the judge's fault."""
     grades = await asyncio.gather(*map(_grade, prompts, completions))
     unread = [grade for grade in grades if isinstance(grade, str)]
     if len(unread) == len(grades) > 1:
@@ -57,14 +57,20 @@ async def judge(prompts: list[Any], completions: list[Any], log_metric: Callable
 
 
 def messages(prompt: Any, completion: Any) -> list[Any]:
-    """As JSON, where no reply can close its own quotes. With < escaped, none can spell a control token either."""
+    """The chat that the judge gets.
+
+    The judged text is JSON, so a reply cannot close its own quotes. "<" is escaped, so it cannot spell a control token.
+    """
     reply = completion if isinstance(completion, str) else completion[-1]["content"]
     judged = json.dumps({"conversation": prompt, "reply": reply}, ensure_ascii=False).replace("<", "\\u003c")
     return [{"role": "system", "content": RUBRIC}, {"role": "user", "content": judged}]
 
 
 def parsed(grade: str) -> float | None:
-    """The JSON's score, or that of the only line which gives one. With two, either may be quoted from the reply."""
+    """The score from 0 to 1 in the judge's answer, which is JSON or has a line like "Score: 7". None if it has none.
+
+    Two different scores also give None, because the judge may have quoted one of them from the reply.
+    """
     try:
         scores = [json.loads(grade.strip().removeprefix("```json").strip("`"))["score"]]
     except (ValueError, KeyError, TypeError, RecursionError):

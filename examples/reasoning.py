@@ -36,7 +36,7 @@ except ImportError:
 
 SECONDS_PER_REPLY = 5  # a reply that takes longer to check, such as 9**9**9**9, scores 0
 
-_TRIES = 20  # for each problem, since a small task repeats itself
+_TRIES = 20  # draws for each problem that is wanted, since a small task repeats its questions
 _FAILURES_TO_JUDGE_BY = 10  # a task is not refused until more reference answers than this have failed
 _BLOCK = 500  # problems in one of reasoning-gym's data sets. Some tasks make all of theirs at once
 # The names that an expression may use: variables, elementary functions, and those that sympy's parser adds.
@@ -48,18 +48,19 @@ _CHECKER = checker.Checker(__file__)
 @dataclass
 class Config:
     task: tyro.conf.Positional[str]
-    """Its name in reasoning-gym."""
+    """The task's name in reasoning-gym."""
     settings: str = "{}"
-    """The task's own, as JSON."""
+    """The task's settings, as JSON."""
     train_size: Count = 1000
+    """Problems to train on."""
     test_size: Count = 200
-    """Problems that are held out. None has the question of a training problem."""
+    """Problems that are held out. Their questions are not among those of the training problems."""
     output_dir: Path = Path("runs/reasoning-data")
     """A new folder, for train.jsonl and test.jsonl."""
 
 
 class Checked(NamedTuple):
-    """A problem, and a reply's score. All are None if the time ran out."""
+    """A problem and a reply's score on it. All fields are None if the check timed out."""
 
     question: str | None = None
     answer: object = None
@@ -77,16 +78,18 @@ class Checked(NamedTuple):
 
 @functools.lru_cache(64)
 def _block(task: str, settings: str, start: int) -> Any:
+    """reasoning-gym's data set of the `_BLOCK` problems from the index `start` on."""
     try:
         own = json.loads(settings)
-        return reasoning_gym.create_dataset(task, **own | {"seed": own.get("seed", 0) + start, "size": _BLOCK})
+        options = own | {"seed": own.get("seed", 0) + start, "size": _BLOCK}
+        return reasoning_gym.create_dataset(task, **options)
     except (ValueError, TypeError, AssertionError, AttributeError) as error:
         raise UserError(f"reasoning-gym cannot make {task} with the settings {settings}: {error}") from None
 
 
 @functools.lru_cache(64)
 def _entry(task: str, settings: str, index: int) -> dict[str, Any]:
-    """Each follows from its index, so a row need not hold all that the verifier reads."""
+    """Make a problem again from its index, so that a row need not hold everything that the verifier reads."""
     random.seed(index)  # some tasks draw from the global generator
     return _block(task, settings, index - index % _BLOCK)[index % _BLOCK]
 
@@ -99,7 +102,7 @@ class _OnlyArithmetic:
 
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self.is_on and event == "exec" and not _is_arithmetic(arguments[0]) and not _is_importing():
-            self.has_refused = True  # since a verifier may catch the error
+            self.has_refused = True  # the error alone is not enough, since a verifier may catch it
             raise ValueError("not arithmetic")
 
 
@@ -109,12 +112,12 @@ def _is_arithmetic(code: CodeType) -> bool:
 
 
 def _is_importing() -> bool:
-    """Only a verifier can have started that: arithmetic imports nothing."""
+    """True while a module is being imported. That is allowed, since only a verifier can import, and no arithmetic."""
     return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in traceback.walk_stack(None))
 
 
 def _check(hook: _OnlyArithmetic, task: str, settings: str, index: int, reply: str, seconds: float) -> Checked:
-    """In the checker's process."""
+    """Score a reply with the task's verifier. This runs in the checker's process."""
     entry = _entry(task, settings, index)
     verifier = _block(task, settings, index - index % _BLOCK).score_answer
     with checker.limited(seconds):
@@ -130,7 +133,9 @@ def _check(hook: _OnlyArithmetic, task: str, settings: str, index: int, reply: s
 
 
 def checked(task: str, settings: str, index: int, reply: str = "") -> Checked:
-    return Checked(*_CHECKER.ask(task, settings, index, reply, SECONDS_PER_REPLY) or ())
+    """Have the checker's process make a problem and score `reply` on it."""
+    fields = _CHECKER.ask(task, settings, index, reply, SECONDS_PER_REPLY)
+    return Checked() if fields is None else Checked(*fields)
 
 
 def verified(
@@ -210,7 +215,8 @@ def main(config: Config) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == [checker.SERVE]:
-        sys.addaudithook(only_arithmetic := _OnlyArithmetic())
+        only_arithmetic = _OnlyArithmetic()
+        sys.addaudithook(only_arithmetic)
         checker.serve(functools.partial(_check, only_arithmetic))
     else:
         console.launch(main, Config)

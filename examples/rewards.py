@@ -70,9 +70,11 @@ def _text(completion: Completion) -> str:
 
 
 def _after_thinking(text: str, prompt: str) -> str:
-    """Nothing, if the thinking was cut off. Some chat templates open it in the prompt."""
+    """The reply that follows the thinking, which is empty if the thinking never ended."""
     *thinking, reply = _THINKING_ENDS.split(text)
-    is_opened_in_prompt = not _THINKING_STARTS.split(f"prompt {prompt}")[-1].strip()
+    # Some chat templates end the prompt with the tag that opens the thinking.
+    *before_tags, after_last_tag = _THINKING_STARTS.split(prompt)
+    is_opened_in_prompt = bool(before_tags) and not after_last_tag.strip()
     if _THINKING_STARTS.search(reply) or (is_opened_in_prompt and not thinking):
         return ""
     return reply
@@ -91,32 +93,34 @@ def _last_mark(text: str) -> re.Match[str] | None:
 
 
 def _with_marked_answer_boxed(text: str) -> str:
-    """math-verify looks for \\boxed{} first, and knows neither GSM8K's `#### 42` nor DAPO's `Answer: 42`."""
+    """Rewrite GSM8K's `#### 42` or DAPO's `Answer: 42` as \\boxed{42}, since math-verify knows neither mark."""
     text = text.strip()
     mark = _last_mark(text)
     if not mark or "\\boxed" in text[mark.start() :]:
         return text
     answer = mark[1].strip(" *.")
-    answer = re.sub(r"(?<=\d)[ ,](?=\d{3}(?![\d/]))", "", answer)  # between thousands
-    answer = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", answer)  # a mixed number
-    if not (number := re.fullmatch(rf"({_NUMBER})(?:\$? +([A-Za-z]{{2}}.*))?", answer)):
+    answer = re.sub(r"(?<=\d)[ ,](?=\d{3}(?![\d/]))", "", answer)  # "1,000" and "1 000" become "1000"
+    answer = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", answer)  # a mixed number, such as "1 1/2"
+    number = re.fullmatch(rf"({_NUMBER})(?:\$? +([A-Za-z]{{2}}.*))?", answer)  # words may follow it
+    if not number:
         return "\\boxed{" + answer.strip("$") + "}"
     words = (number[2] or "").lower().split()
-    if "or" in words or words[:1] in (["and"], ["to"]):  # it names several
+    if "or" in words or words[:1] in (["and"], ["to"]):  # "5 or 6" names several answers, and none of them counts
         return ""
     scale = _SCALES.get(words[0], 1) if words else 1
-    return f"\\boxed{{{Decimal(number[1].replace('$', '')) * scale:f}}}"
+    value = Decimal(number[1].replace("$", "")) * scale
+    return f"\\boxed{{{value:f}}}"
 
 
 def _as_solution(answer: Any) -> str:
-    """A bare answer goes into a box, so that all of it is read and not only its last number."""
+    """The `answer` column as text for math-verify. A bare answer is boxed, or only its last number would be read."""
     text = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else _with_marked_answer_boxed(str(answer))
     is_sentence = "\\" not in text and re.search(r"\d", text) and re.search(r"[A-Za-z]{3} | [A-Za-z]{3}", text)
     return text if is_sentence or "\\boxed" in text else f"\\boxed{{{text}}}"
 
 
 def _are_equal(solution: str, reply: str, seconds: float) -> bool:
-    """In the checker's process."""
+    """True if the reply's final answer equals the solution's. This runs in the checker's process."""
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
     places = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
@@ -124,7 +128,7 @@ def _are_equal(solution: str, reply: str, seconds: float) -> bool:
         right = parse(solution, places, parsing_timeout=None)
         given = parse(_with_marked_answer_boxed(reply), places, parsing_timeout=None)
         if right and given and all(re.fullmatch("[A-Za-z]{2,}", str(each[-1])) for each in (right, given)):
-            return right[-1].lower() == given[-1].lower()  # as a product, ACB would equal ABC
+            return right[-1].lower() == given[-1].lower()  # math-verify reads ACB as a product, equal to ABC
         # math-verify rounds to six decimals, which would make all small numbers equal.
         is_small = bool(right) and getattr(right[0], "is_number", False) and 0 < abs(complex(right[0])) < 1e-3
         return verify(right, given, float_rounding=30 if is_small else 6, timeout_seconds=None)
@@ -134,5 +138,5 @@ _CHECKER = checker.Checker(__file__)
 
 if __name__ == "__main__":
     logging.disable()
-    _are_equal("\\boxed{x + 1}", "", seconds=600)  # the first parse is slow
+    _are_equal("\\boxed{x + 1}", "", seconds=600)  # the first parse is slow, and must not count for a reply
     checker.serve(_are_equal)

@@ -22,7 +22,7 @@ class ToolUse:
 
     def reset(self, question: str, answer: Any) -> list[dict[str, str]]:
         self._answer = answer
-        self.tools = [get_json_schema(function) for function in self.functions]  # the chat template shows these
+        self.tools = [get_json_schema(function) for function in self.functions]  # shown by the chat template
         return [{"role": "user", "content": question}]
 
     def step(self, text: str, tool_calls: list[dict[str, Any]]) -> tuple[list[dict[str, str]], float, bool]:
@@ -30,7 +30,8 @@ class ToolUse:
             self.metrics: dict[str, float] = getattr(self, "metrics", {})  # a subclass may have some of its own
             (score,) = rewards.maths([text], [self._answer], log_metric=self.metrics.__setitem__)
             return [], score or 0.0, True
-        return [{"role": "tool", "name": call["name"], "content": self._run(**call)} for call in tool_calls], 0.0, False
+        results = [{"role": "tool", "name": call["name"], "content": self._run(**call)} for call in tool_calls]
+        return results, 0.0, False
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
         by_name = {function.__name__: function for function in self.functions}
@@ -57,6 +58,6 @@ def calculate(a: float, operation: str, b: float) -> str:
 
 
 class Calculator(ToolUse):
-    """For rows with a `question` and an `answer`, as GSM8K has."""
+    """An environment with a calculator, for rows that have a `question` and an `answer`, as GSM8K's do."""
 
     functions = (calculate,)

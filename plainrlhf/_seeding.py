@@ -1,15 +1,19 @@
-"""The global generators of Python, NumPy and torch, for a user's code that has to draw the same twice."""
+"""Seeds and restores the global random generators of Python, NumPy and torch, so that a user's code is repeatable."""
 
 import contextlib
 import random
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-States = tuple[Any, Any, torch.Tensor]
+
+class States(NamedTuple):
+    of_python: Any
+    of_numpy: Any
+    of_torch: torch.Tensor
 
 
 def seed(value: int) -> None:
@@ -19,18 +23,18 @@ def seed(value: int) -> None:
 
 
 def states() -> States:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    return States(random.getstate(), np.random.get_state(), torch.get_rng_state())
 
 
 def _restore(saved: States) -> None:
-    random.setstate(saved[0])
-    np.random.set_state(saved[1])
-    torch.set_rng_state(saved[2])
+    random.setstate(saved.of_python)
+    np.random.set_state(saved.of_numpy)
+    torch.set_rng_state(saved.of_torch)
 
 
 @contextlib.contextmanager
 def seeded(value: int) -> Iterator[None]:
-    """Afterwards they are as they were."""
+    """Seed the generators for this block, and put their earlier states back after it."""
     before = states()
     seed(value)
     try:
@@ -41,7 +45,11 @@ def seeded(value: int) -> Iterator[None]:
 
 @types.coroutine
 def with_own_generators(awaitable: Awaitable[Any], own: States) -> Generator[Any, Any, Any]:
-    """Await it beside others, and let it draw as if it were alone: it gets its states back after every pause."""
+    """Await `awaitable` so that it draws the same random numbers however many other tasks run beside it.
+
+    This stands between the awaitable and the event loop. It saves the generators' states whenever the awaitable
+    pauses, and restores them before it resumes.
+    """
     pauses = awaitable.__await__()
     resume: Callable[[Any], Any] = pauses.send
     message: Any = None
@@ -53,6 +61,8 @@ def with_own_generators(awaitable: Awaitable[Any], own: States) -> Generator[Any
             return end.value
         own = states()
         try:
-            resume, message = pauses.send, (yield waits_for)
+            message = yield waits_for
+            resume = pauses.send
         except BaseException as error:  # such as a cancellation, which is the awaitable's to handle
-            resume, message = pauses.throw, error
+            message = error
+            resume = pauses.throw

@@ -1,7 +1,7 @@
-"""Imports a user's file so that it finds its own neighbours, even one called `common` as a script's is.
+"""Imports a user's file so that its own imports find its neighbours, which are the other modules in its folder.
 
-Each folder becomes a package with a private name, and the modules in it get an `import` that looks there first. So two
-folders may also have neighbours of the same name.
+Each folder becomes a package with a private name, and the modules in it get an `import` that looks there first. So a
+neighbour may be called `common`, as the scripts' own helper is, and two folders may have neighbours of the same name.
 """
 
 import builtins
@@ -26,10 +26,10 @@ class Importer:
     """Executes each file once, however many functions come from it."""
 
     def __init__(self) -> None:
-        self._packages: dict[Path, str] = {}  # by the folder
+        self._packages: dict[Path, str] = {}  # each folder's package name
 
     def function(self, located: str, label: str) -> Callable[..., Any]:
-        """What FILE.py:NAME names. `label` is the flag as the user wrote it."""
+        """The function or class at `located`, which is FILE.py:NAME. `label` is the flag as the user wrote it."""
         file, _, name = located.rpartition(":")
         path = Path(file).resolve()
         if not path.is_file() or path.suffix != ".py":
@@ -52,7 +52,7 @@ class Importer:
         return sys.modules[name]
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the files and the neighbours that they have imported so far."""
+        """The checksum of each of the user's files that has been imported so far, neighbours included."""
         own = [module for name, module in sys.modules.copy().items() if _package_of(name) in self._packages.values()]
         files = [str(getattr(module, "__file__", None)) for module in own]
         return {file: str(checksum(Path(file))) for file in files if file.endswith(".py")}
@@ -84,7 +84,10 @@ def _new_package(folder: Path) -> str:
 
 
 def _is_neighbour(name: str, folder: Path) -> bool:
-    """One that the script has imported from the same file is none, or there would be two copies of it."""
+    """True if `import name` should load a module from `folder` into the private package.
+
+    False if the script has already imported that very file, since there would then be two copies of the module.
+    """
     loaded_from = getattr(sys.modules.get(name), "__file__", None)
     if loaded_from in (str(folder / f"{name}.py"), str(folder / name / "__init__.py")):
         return False
@@ -99,7 +102,7 @@ def _import(
     fromlist: Sequence[str] = (),
     level: int = 0,
 ) -> types.ModuleType:
-    """Python's `__import__`, for a module in `package`."""
+    """Stands in for Python's `__import__` in the modules of `package`, and looks among their neighbours first."""
     if level or not _is_neighbour(_package_of(name), _folders[package]):
         return builtins.__import__(name, globals, locals, fromlist, level)
     module = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
@@ -109,10 +112,10 @@ def _import(
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
-    """Gives a module our `import`."""
+    """Loads a user's module, with `_import` as its `__import__`."""
 
     def get_code(self, fullname: str) -> types.CodeType:
-        """Never from __pycache__, which misses an edit within the same second that keeps the file's size."""
+        """Always compile the source. __pycache__ misses an edit within the same second that keeps the file's size."""
         return self.source_to_code(self.get_data(self.path), self.path)
 
     def exec_module(self, module: types.ModuleType) -> None:
@@ -122,7 +125,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 class _Finder:
-    """Has the neighbours loaded by `_Loader` too."""
+    """Makes Python load every module of a private package with `_Loader`, so that neighbours find theirs too."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None

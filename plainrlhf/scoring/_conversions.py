@@ -1,4 +1,4 @@
-"""Scores and episodes from a user's code, in whatever form it made them, checked and brought to ours."""
+"""Checks the scores and episodes that a user's code gives us, and converts them to our tensors and records."""
 
 import enum
 import math
@@ -23,18 +23,21 @@ class _Failure(enum.Enum):
     FAILED = "the reward failed"
 
 
-FAILED = _Failure.FAILED  # in the place of a score, it leaves the episode out, whatever other rewards give
+# A reward function gives this in place of a score to leave the episode out, whatever the other rewards give.
+FAILED = _Failure.FAILED
 
 
 def brief(value: object) -> str:
-    """Python refuses to spell out a number of thousands of digits."""
-    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else f"{value!r:.60}"
+    """A value as short text, for a message."""
+    if isinstance(value, int) and value.bit_length() > 128:  # `repr` raises on a number with thousands of digits
+        return "a huge number"
+    return f"{value!r:.60}"
 
 
 def as_scores(values: Any, count: int, allow_none: bool = False, failed: float = math.nan) -> Tensor:
-    """Numbers or one-element tensors from any device, as (count,) on the CPU.
+    """Convert numbers, or one-element tensors on any device, to a tensor (count,) on the CPU.
 
-    `FAILED` becomes `failed`. With `allow_none`, None and NaN are taken too, as NaN.
+    `FAILED` becomes `failed`. With `allow_none`, None and NaN are allowed, and both become NaN.
     """
     if isinstance(values, str | dict) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) != 1:
         found = f"the shape {tuple(values.shape)}" if hasattr(values, "shape") else repr(values)[:60]
@@ -48,11 +51,13 @@ def as_scores(values: Any, count: int, allow_none: bool = False, failed: float =
 
 
 def as_score(value: Any, name: str, allow_none: bool) -> float:
+    """Convert one score to a float that is finite in fp32. `name` is what an error message calls it."""
     if hasattr(value, "shape"):
         if len(value.shape) > 1 or math.prod(value.shape) != 1:
             raise ValueError(f"{name} has the shape {tuple(value.shape)}, and must be a single number")
         value = value.item()
-    if allow_none and (value is None or value != value):
+    is_missing = value is None or value != value  # only NaN differs from itself
+    if allow_none and is_missing:
         return math.nan
     if not isinstance(value, numbers.Real) or not -_LARGEST <= cast(float, value) <= _LARGEST:
         raise ValueError(f"{name} is {brief(value)}, and must be a finite number, not NaN or text")
@@ -60,14 +65,15 @@ def as_score(value: Any, name: str, allow_none: bool) -> float:
 
 
 def as_episodes(queries: Sequence[Ids], responses: Sequence[Ids], policy: Policy, workers: Workers) -> list[Tokens]:
-    """Lists or 1-d tensors of token ids from any device, checked against the policy and joined."""
+    """Join each query to its response. Both are lists or 1-d tensors of ids, which must fit the policy."""
     if len(queries) != len(responses) or not len(queries):
         raise ValueError(f"got {len(queries)} queries for {len(responses)} responses")
     policy = workers.unwrap(policy)
     episodes = []
     for index in range(len(queries)):
         query = _as_ids(queries[index], f"queries[{index}]", policy)
-        episode = Tokens.join(query, _as_ids(responses[index], f"responses[{index}]", policy))
+        response = _as_ids(responses[index], f"responses[{index}]", policy)
+        episode = Tokens.join(query, response)
         if episode.size > policy.tokenizer.max_length:
             raise ValueError(
                 f"queries[{index}] and its response are longer than the model's {policy.tokenizer.max_length}"

@@ -1,4 +1,8 @@
-"""Rewards, checked against the data before any weights load: its columns, and what stock answers would earn."""
+"""Checks reward functions and environments against the data, before any weights are loaded.
+
+The data must have the columns that they need. A dry run also shows what they give for stock answers: an empty one, the
+prompt repeated, the text of each column, and the user's own --try-answer.
+"""
 
 import contextlib
 import functools
@@ -19,7 +23,8 @@ from plainrlhf.scoring import _rewards
 from plainrlhf.scoring._environments import Environments
 from plainrlhf.scoring._functions import Flags, Functions
 
-_ROWS = 4
+_ROWS = 4  # of each data set are tried
+# The arguments that we give to a reward function. Any other that it needs must be a column.
 _OURS = {"prompts", "prompt_texts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 _EMPTY = "empty"
 _REPEATED = "the prompt repeated"
@@ -50,7 +55,7 @@ def check(
     group_size: int = 1,
     answer: str | None = None,
 ) -> None:
-    """Each set must have the columns that they ask for. If it `calls_them`, it shows what stock answers earn."""
+    """Refuse data that lacks a column which a function needs. With `calls_them`, show what stock answers earn."""
     needs = {label: names - _OURS for label, names in functions.needs().items()}
     functions.columns = set().union(*needs.values())
     if not needs:
@@ -64,14 +69,16 @@ def check(
             for where, prompt in rows:
                 score = functools.partial(_function_scores, functions, dataset.tokenizer, group_size, prompt)
                 trials.append(_Trial(where, _as_text(prompt.text), prompt.columns, score))
-            _try_stock_answers(trials, functions.names[-len(needs) :], answer, dataset)
+            function_names = functions.names[-len(needs) :]  # a reward model's name would come before these
+            _try_stock_answers(trials, function_names, answer, dataset)
 
 
 def _function_scores(
     functions: Functions, tokenizer: data.Tokenizer, group_size: int, prompt: Prompt, responses: list[list[int]]
 ) -> Tensor:
-    whole_groups = math.ceil(len(responses) / group_size) * group_size  # as a step has them
-    batch = list(itertools.islice(itertools.cycle(responses), whole_groups))
+    # A function may count on whole groups, as in training, so the responses are repeated to fill the last one.
+    batch_size = math.ceil(len(responses) / group_size) * group_size
+    batch = list(itertools.islice(itertools.cycle(responses), batch_size))
     reply = _rewards.ask(functions, tokenizer, [prompt] * len(batch), batch, {"max_steps": 1, "epoch": 0.0})
     return torch.stack(reply.scores)[:, : len(responses)]
 
@@ -83,7 +90,7 @@ def check_environment(
     calls_it: bool,
     answer: str | None = None,
 ) -> None:
-    """The same, where a stock answer is an episode's first response."""
+    """Refuse data that lacks a column which `reset` needs. With `calls_it`, show what stock first turns earn."""
     for dataset in datasets:
         rows = dataset.first_rows(_ROWS)
         _check_columns(environments.label, environments.needs, dataset, rows[0][1])
@@ -97,7 +104,7 @@ def check_environment(
 
 def _check_columns(label: str, needed: set[str], dataset: data.Dataset, first_row: Columns) -> None:
     if needed - dataset.column_names:
-        list(dataset.sample(1))  # of a stream, later rows may have it
+        list(dataset.sample(1))  # this reads further into a stream, whose later rows may have the column
     if missing := sorted(needed - dataset.column_names):
         raise UserError(
             f"{label} needs a column {missing[0]!r}, and {dataset.name} has none. {data.listed(first_row)} "
@@ -106,50 +113,66 @@ def _check_columns(label: str, needed: set[str], dataset: data.Dataset, first_ro
 
 
 class _Trial(NamedTuple):
-    where: str
+    """A row on which stock answers are tried."""
+
+    where: str  # the row's file and number
     prompt: str
     columns: Columns
     score: Score
 
 
 def _as_text(value: object) -> str:
-    """Of a chat, its last message. What is neither text nor a number has none."""
+    """A value as an answer's text. A chat gives its last message, and anything but text or a number is empty."""
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         value = value[-1].get("content")
     return str(value) if type(value) in (str, int, float) else ""
 
 
 def _try_stock_answers(trials: list[_Trial], rewards: list[str], right: str | None, dataset: data.Dataset) -> None:
-    """In `right`, the user's own answer, {name} stands for the row's column of that name."""
-    columns = list(dict.fromkeys(name for each in trials for name, value in each.columns.items() if _as_text(value)))
+    """Print a table of each reward's mean for each kind of answer. `right` is the user's --try-answer."""
+    text_columns = [name for trial in trials for name, value in trial.columns.items() if _as_text(value)]
+    text_columns = list(dict.fromkeys(text_columns))
     scores = []
     for trial in trials:
-        own = {name: _as_text(trial.columns.get(name)) for name in columns}
-        answers = {_EMPTY: "", _REPEATED: trial.prompt} | {f"its own {name}": text for name, text in own.items()}
-        if right is not None:
-            answers[_YOURS] = right
-            for name, text in own.items():
-                answers[_YOURS] = answers[_YOURS].replace(f"{{{name}}}", text)
+        answers = _stock_answers(trial, text_columns, right)
         scores.append(_scored(trial, answers, dataset.tokenizer))
-    table = torch.stack(scores)  # (rows, rewards, answers)
+    means = torch.stack(scores).nanmean(0)  # (rewards, answers)
 
     lines = [["answer", *rewards]]
-    lines += [
-        [kind, *(f"{mean:.3g}" for mean in means)] for kind, means in zip(answers, table.nanmean(0).T, strict=True)
-    ]
+    for kind, kind_means in zip(answers, means.T, strict=True):
+        lines.append([kind, *(f"{mean:.3g}" for mean in kind_means)])
     console.say(f"--- mean rewards for stock answers to {len(trials)} rows, starting at {trials[0].where}")
     console.say(console.aligned(lines))
-    for reward, means in zip(rewards, table.nanmean(0).nan_to_num(-math.inf).tolist(), strict=True):
-        empty, repeated, *_ = means
-        if right is not None and means[-1] <= max(empty, repeated):
-            console.warn(f"{reward}: --try-answer does no better than an empty answer or the prompt repeated.")
-        elif empty > max(means[1:]):
-            console.warn(f"{reward}: the empty answer wins, so the model may learn to say nothing.")
-        elif len(set(means)) == 1:
-            console.say(f"{reward} gives these answers the same. To try a right one: --try-answer 'It is {{COLUMN}}.'")
+    for reward, reward_means in zip(rewards, means.nan_to_num(-math.inf).tolist(), strict=True):
+        _report_doubts(reward, dict(zip(answers, reward_means, strict=True)))
+
+
+def _stock_answers(trial: _Trial, text_columns: list[str], right: str | None) -> dict[str, str]:
+    """The answers to try on a row, by their kind. In `right`, {name} stands for the row's column of that name."""
+    texts = {name: _as_text(trial.columns.get(name)) for name in text_columns}
+    answers = {_EMPTY: "", _REPEATED: trial.prompt}
+    for name, text in texts.items():
+        answers[f"its own {name}"] = text
+    if right is not None:
+        for name, text in texts.items():
+            right = right.replace("{" + name + "}", text)
+        answers[_YOURS] = right
+    return answers
+
+
+def _report_doubts(reward: str, means: dict[str, float]) -> None:
+    """Say so if a reward's means, by the kind of answer, suggest that it would teach the wrong thing or nothing."""
+    best_with_text = max(mean for kind, mean in means.items() if kind != _EMPTY)
+    if _YOURS in means and means[_YOURS] <= max(means[_EMPTY], means[_REPEATED]):
+        console.warn(f"{reward}: --try-answer does no better than an empty answer or the prompt repeated.")
+    elif means[_EMPTY] > best_with_text:
+        console.warn(f"{reward}: the empty answer wins, so the model may learn to say nothing.")
+    elif len(set(means.values())) == 1:
+        console.say(f"{reward} gives these answers the same. To try a right one: --try-answer 'It is {{COLUMN}}.'")
 
 
 def _scored(trial: _Trial, answers: dict[str, str], tokenizer: data.Tokenizer) -> Tensor:
+    """Each reward for each answer: (rewards, answers). If scoring fails, the error names the answer that caused it."""
     responses = {kind: tokenizer.encode_rendered(text) + tokenizer.stop_ids[:1] for kind, text in answers.items()}
     try:
         return trial.score(list(responses.values()))

@@ -1,4 +1,4 @@
-"""The user's environments, one for each episode, spoken to in token ids."""
+"""Runs the user's environments, one for each episode, and converts between their text and the policy's token ids."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class EnvironmentFlags:
 
 
 class Outcome(NamedTuple):
-    """Of a turn."""
+    """What an environment gives back for one turn."""
 
     observation: list[int]  # the ids that follow the response
     reward: float
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 
 
 class Environments:
-    """They live on the main process, each on a thread of its own, and every process gets their answers."""
+    """A batch's environments. Each has its own thread on the main process, and every process gets their answers."""
 
     def __init__(
         self, flags: EnvironmentFlags, source: data.Flags, tokenizer: data.Tokenizer, workers: Workers
@@ -60,7 +60,7 @@ class Environments:
         self.fingerprints = self._calls.fingerprints
         if not all(callable(getattr(self._class, name, None)) for name in ("reset", "step")):
             raise UserError(f"{self.label} must be a class with the methods reset(**row) and step(text).")
-        self.needs = required_by(self._class.reset) - {"self"}  # the columns
+        self.needs = required_by(self._class.reset) - {"self"}  # the columns that each row must have
         limit = source.length_limit(tokenizer.max_length)
         tokenizer = tokenizer.on_day(source.template_date)
         self._turns = chat.Turns(tokenizer, source.template_options(), source.system_prompt, limit)
@@ -77,17 +77,17 @@ class Environments:
         return self._on_main(lambda: self._reset(tasks))
 
     def step(self, responses: dict[int, list[int]]) -> list[Outcome]:
-        """For responses by their episode's number."""
+        """Give each response to its environment. The keys are the episodes' numbers."""
         return self._on_main(lambda: self._step(responses))
 
     def close(self) -> dict[str, list[float]]:
-        """End all episodes. Gives what each has in its `metrics`, by name, and NaN where one has no such number."""
+        """End all episodes. Gives each metric's value in each environment's `metrics`, with NaN where it is missing."""
         instances = self._instances
         self._on_main(self._close)
         return self._on_main(lambda: _metrics_of(instances))
 
     def opening(self, row: Columns) -> Prompt:
-        """For a preview, which this process makes alone."""
+        """The opening of an episode on `row`, for a preview. No other process takes part."""
         with self._guarded():
             (ids,) = self._reset([(row, 0)])
             self._close()
@@ -103,18 +103,21 @@ class Environments:
 
     def _reset(self, tasks: list[tuple[Columns, int]]) -> list[list[int]]:
         def start(row: Columns) -> object:
-            self._instances.append(instance := self._class())
+            instance = self._class()
+            self._instances.append(instance)
             return instance.reset(**wanted_by(instance.reset, row))
 
         openings = []
-        for row, seed in tasks:  # in turn, so that a group which draws its task at random draws the same one
+        # The resets run one after another, each from its seed. If they draw a task at random, a group gets the same.
+        for row, seed in tasks:
             _seeding.seed(seed)
             self._threads.append(concurrent.futures.ThreadPoolExecutor(1))
             (opening,) = self._results([self._threads[-1].submit(start, row)])
-            if inspect.isawaitable(opening):  # it has yet to run, and does so beside the others
+            if inspect.isawaitable(opening):  # an async reset runs later, beside the others
                 opening = _seeding.with_own_generators(opening, _seeding.states())
             openings.append(opening)
-        return list(map(self._turns.opening, self._awaited(openings), map(_tools, self._instances)))
+        pairs = zip(self._awaited(openings), self._instances, strict=True)
+        return [self._turns.opening(opening, _tools(instance)) for opening, instance in pairs]
 
     def _step(self, responses: dict[int, list[int]]) -> list[Outcome]:
         calls: dict[int, Callable[[], object]] = {}
@@ -124,9 +127,11 @@ class Environments:
             if self._reads_calls:
                 step = functools.partial(step, tool_calls=self._turns.tool_calls(response, _tools(instance)))
             calls[index] = step
-        return list(map(self._outcome, responses.values(), self._side_by_side(calls)))
+        results = self._side_by_side(calls)
+        return [self._outcome(response, result) for response, result in zip(responses.values(), results, strict=True)]
 
     def _outcome(self, response: list[int], result: object) -> Outcome:
+        """Check what an environment's `step` returned, and tokenize its observation."""
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise UserError(f"step must return (observation, reward, done), not {result!r:.60}.")
         observation, reward, done = result
@@ -137,7 +142,7 @@ class Environments:
             raise refusal from None
         if getattr(done, "ndim", 0) > 0 or done not in (True, False):
             raise refusal
-        score = torch.tensor(score).item()  # in fp32, as every reward is
+        score = torch.tensor(score).item()  # rounded to fp32, as the scores of reward functions are
         if done:
             return Outcome([], score, is_done=True)
         return Outcome(self._turns.after(response, observation), score, is_done=False)
@@ -154,11 +159,15 @@ class Environments:
             self._threads.pop().shutdown(wait=False)
 
     def _side_by_side(self, calls: dict[int, Callable[[], object]]) -> list[object]:
-        return self._awaited(self._results([self._threads[index].submit(call) for index, call in calls.items()]))
+        """Make each call on the thread of the episode with that number, and give the results in order."""
+        futures = [self._threads[index].submit(call) for index, call in calls.items()]
+        return self._awaited(self._results(futures))
 
     def _awaited(self, results: list[object]) -> list[object]:
-        done = iter(self._results([self._calls.start(each) for each in results if inspect.isawaitable(each)]))
-        return [next(done) if inspect.isawaitable(each) else each for each in results]
+        """Replace the awaitables, which async methods return, with their results. They run side by side."""
+        futures = [self._calls.start(each) for each in results if inspect.isawaitable(each)]
+        finished = iter(self._results(futures))
+        return [next(finished) if inspect.isawaitable(each) else each for each in results]
 
     def _results(self, futures: list[concurrent.futures.Future[object]]) -> list[object]:
         with blaming(self.label, self._limit):
@@ -168,10 +177,11 @@ class Environments:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Apply --env-timeout, and turn any exception into a `StepError`, so that the run saves its progress."""
         try:
             with TimeLimit(self._timeout, "--env-timeout") as self._limit, self._calls.shielded():
                 yield
-        except Exception as error:  # whatever an environment gives us, the run keeps its progress
+        except Exception as error:
             self._close(waits=False)
             if isinstance(error, StepError):
                 raise
@@ -179,10 +189,15 @@ class Environments:
             raise StepError(f"{self.label}: {cause}") from None
 
     def _on_main(self, action: Callable[[], _Result]) -> _Result:
-        return self._workers.on_main(self._guarded()(action))
+        def guarded_action() -> _Result:
+            with self._guarded():
+                return action()
+
+        return self._workers.on_main(guarded_action)
 
 
 def _metrics_of(instances: list[Any]) -> dict[str, list[float]]:
+    """The environments' metrics that are numbers. A name that we log ourselves gets the prefix env/."""
     logged: list[Any] = [getattr(instance, "metrics", None) for instance in instances]
     logged = [each if isinstance(each, dict) else {} for each in logged]
     metrics = {}

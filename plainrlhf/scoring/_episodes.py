@@ -8,13 +8,13 @@ from plainrlhf.scoring._environments import Environments
 
 @dataclass
 class Episode:
-    """The opening, and then responses and observations in turn. Only the responses are `scored`."""
+    """An opening, followed by responses and observations in turn. Only the responses' tokens are trained on."""
 
     tokens: Tokens
     score: float = 0.0
     turns: int = 0
-    is_done: bool = False  # by the environment's word, and not by a limit
-    metrics: dict[str, float] = field(default_factory=dict)  # the environment's own
+    is_done: bool = False  # True if the environment ended it, and False if a limit did
+    metrics: dict[str, float] = field(default_factory=dict)  # what the environment logged
 
     def add_turn(self, sampled: Tokens, reward: float, is_done: bool) -> None:
         self.tokens.ids += sampled.answer
@@ -30,7 +30,10 @@ class Episode:
 
 
 class Episodes:
-    """Some that run side by side. One ends when its environment says so, after `max_turns`, or beyond `room` tokens."""
+    """A batch of episodes that are played side by side.
+
+    An episode ends when its environment says so, after `max_turns`, or when its next query would exceed `room` tokens.
+    """
 
     def __init__(self, environments: Environments, openings: list[list[int]], max_turns: int, room: int) -> None:
         self._environments = environments
@@ -40,14 +43,13 @@ class Episodes:
         self._running = [index for index, ids in enumerate(openings) if len(ids) <= room]
 
     def queries(self) -> list[list[int]]:
-        """The ids so far of those that still run."""
+        """The ids so far of each episode that has not ended."""
         return [self._all[index].tokens.ids for index in self._running]
 
     def step(self, turns: list[Tokens]) -> None:
         """Add a response to each query, and then its environment's reward and observation."""
-        outcomes = self._environments.step(
-            {index: turn.answer for index, turn in zip(self._running, turns, strict=True)}
-        )
+        responses = {index: turn.answer for index, turn in zip(self._running, turns, strict=True)}
+        outcomes = self._environments.step(responses)
         going_on = []
         for index, turn, (observation, reward, is_done) in zip(self._running, turns, outcomes, strict=True):
             episode = self._all[index]
@@ -59,6 +61,7 @@ class Episodes:
         self._running = going_on
 
     def close(self) -> list[Episode]:
+        """Close the environments, and give the episodes with their environments' metrics."""
         for name, values in self._environments.close().items():
             for episode, value in zip(self._all, values, strict=True):
                 episode.metrics[name] = value

@@ -27,17 +27,18 @@ class Flags:
     reward_probability: bool = False
     """Take the model's probability of the label instead of its logit, so that no answer can earn more than 1."""
     reward_input: Literal["pair", "joined"] | None = None
-    """Give the model the prompt and the answer as two texts or one. Two if it is another's encoder with one label."""
+    """Give the reward model the prompt and the answer as a pair of texts, or joined into one. By default they are
+    joined, except for an encoder with one label that another tool trained."""
     reward_fn: Annotated[list[str], PATH] = field(default_factory=list)
     """Functions, as FILE.py:NAME. Each gets prompts, completions, completion_ids and the other columns by keyword."""
     reward_weights: list[float] = field(default_factory=list)
-    """A weight for the model, if there is one, and then for each function. 1 each by default."""
+    """A weight for the reward model, if there is one, and then one for each function. All are 1 by default."""
     reward_timeout: Annotated[Positive | None, FREE_ON_RESUME] = None
     """Seconds that the functions may take for a batch. After that the run is saved and ends."""
 
 
 class Functions:
-    """Checks the flags, and imports the functions."""
+    """The user's reward functions. The constructor checks the reward flags, and imports the functions."""
 
     def __init__(self, flags: Flags) -> None:
         names = [spec.rpartition(":")[2] for spec in flags.reward_fn]
@@ -53,19 +54,21 @@ class Functions:
             raise UserError(f"--reward-weights needs {len(names)} numbers, for: {', '.join(names)}.")
         if len(set(flags.reward_fn)) < len(flags.reward_fn):
             raise UserError("--reward-fn names a function twice. Use --reward-weights instead.")
+        # Rewards with the same name are told apart in the log by their position.
         self.names = [f"{name}-{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
-        self.columns: set[str] = set()  # that they need, and get even from a batch whose rows all lack one
+        # The columns that the functions need. They get each of these, even if no row of a batch has it.
+        self.columns: set[str] = set()
         self._timeout = flags.reward_timeout
         self._calls = UserCalls()
         self._functions = self._calls.load("--reward-fn", flags.reward_fn)
         self.fingerprints = self._calls.fingerprints
 
     def ask_for(self, name: str) -> bool:
-        """Does any of them have a parameter of this name?"""
+        """True if any of the functions has a parameter of this name."""
         return any(name in inspect.signature(function).parameters for function in self._functions.values())
 
     def needs(self) -> dict[str, set[str]]:
-        """Each one's parameters that have no default."""
+        """Each function's parameters that have no default, by the function's label."""
         return {label: required_by(function) for label, function in self._functions.items()}
 
     def __call__(self, arguments: Columns, count: int) -> list[Tensor]:

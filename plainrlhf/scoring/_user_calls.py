@@ -21,13 +21,15 @@ from plainrlhf.records import Columns
 
 
 class UserCalls:
+    """Imports a user's functions or classes, and keeps the working folder and the event loop that they run with."""
+
     def __init__(self) -> None:
         self._folder = os.getcwd()
-        self.fingerprints: dict[str, str] = {}  # of the files that have been imported, so that a resume notices an edit
+        self.fingerprints: dict[str, str] = {}  # each imported file's checksum, so that a resume notices an edit
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, flag: str, specs: list[str]) -> dict[str, Callable[..., Any]]:
-        """What each FILE.py:NAME names, under the label that messages give it."""
+        """Import each FILE.py:NAME. The keys are labels for messages, such as `--reward-fn FILE.py:NAME`."""
         importer = Importer()
         loaded = {}
         for spec in specs:
@@ -44,7 +46,10 @@ class UserCalls:
         return loaded
 
     def start(self, awaitable: Awaitable[object]) -> concurrent.futures.Future[object]:
-        """On one loop for the whole run, since a client or a semaphore is tied to the first that it meets."""
+        """Start an awaitable in the background.
+
+        One event loop serves the whole run, because an HTTP client or a semaphore only works on the first that uses it.
+        """
 
         async def wait() -> object:
             return await awaitable
@@ -56,10 +61,10 @@ class UserCalls:
 
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
-        """The user's code has its own working folder, and leaves torch's settings and generator as they were."""
+        """Keep the user's code from changing our working folder, or torch's settings and random generator."""
         ours = os.getcwd()
         dtype = torch.get_default_dtype()
-        with contextlib.suppress(OSError):  # it may have removed the folder that it went to
+        with contextlib.suppress(OSError):  # the user's code may have deleted its own working folder
             os.chdir(self._folder)
         try:
             with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -72,13 +77,14 @@ class UserCalls:
 
 
 def wanted_by(function: Callable[..., object], arguments: Columns) -> Columns:
-    """Its own copy of those that it names, or of all if it takes **kwargs."""
+    """Deep copies of the arguments that `function` names, or of all of them if it takes **kwargs."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {key: copy.deepcopy(value) for key, value in arguments.items() if takes_all or key in parameters}
 
 
 def required_by(function: Callable[..., object]) -> set[str]:
+    """The names of the parameters that have no default."""
     parameters = inspect.signature(function).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return {each.name for each in named if each.default is each.empty}
@@ -86,25 +92,28 @@ def required_by(function: Callable[..., object]) -> set[str]:
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
     while True:
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):  # they leave the loop, and also reach their caller
+        # These two stop the loop when a task raises them. The task's future reports them too, so the loop can go on.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
 
 
 @contextlib.contextmanager
 def blaming(label: str, limit: TimeLimit) -> Iterator[None]:
+    """Turn whatever ends the user's code in this block into a `StepError` that names `label`."""
     try:
         with limit.waiting_for(label):
             yield
     except Interrupted as interruption:
         raise StepError(*interruption.args) from None
-    except UserError as error:  # which has said all that there is to say
+    except UserError as error:  # its message is complete, so it needs no traceback
         raise StepError(f"{label}: {error}") from None
     except KeyboardInterrupt:
         raise StepError(f"{label} was interrupted.", 130) from None
-    except BaseException:  # exit() and a cancelled task are no Exceptions
+    except BaseException:  # `except Exception` would miss exit() and a cancelled task
         raise _failure(f"{label} raised the exception above.") from None
 
 
 def _failure(message: str) -> StepError:
+    """Print the traceback of the exception that is being handled, and make the error to raise in its place."""
     console.complain(traceback.format_exc())
     return StepError(message)
