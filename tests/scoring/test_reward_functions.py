@@ -14,7 +14,7 @@ from running import in_child
 
 import common
 import grpo
-from plainrlhf import data, models, parallel, scoring
+from plainrlhf import _time_limit, data, models, parallel, scoring
 from plainrlhf.console import StepError, UserError
 from plainrlhf.records import Prompt
 
@@ -48,7 +48,7 @@ def on_third_call(action, prefix=""):
     ],
 )
 def test_an_exit_a_cancelled_task_and_a_hang_save_the_last_whole_step(action, prefix, message, monkeypatch, capsys):
-    monkeypatch.setattr(scoring._time_limit, "_REPORT_EVERY", 1)
+    monkeypatch.setattr(_time_limit, "_REPORT_EVERY", 1)
     with pytest.raises(StepError, match=message):
         kit.train("grpo", reward_fn=on_third_call(action, prefix), max_steps=4, reward_timeout=2)
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-2"]
@@ -57,7 +57,7 @@ def test_an_exit_a_cancelled_task_and_a_hang_save_the_last_whole_step(action, pr
 
 @pytest.mark.parametrize("signals", [1, 2])
 def test_signals_end_a_hang(signals, monkeypatch):
-    monkeypatch.setattr(scoring._time_limit, "_GRACE", 0.5 if signals == 1 else 999)
+    monkeypatch.setattr(_time_limit, "_GRACE", 0.5 if signals == 1 else 999)
     reward = on_third_call("os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.1); " * signals + "time.sleep(999)")
 
     def action():
