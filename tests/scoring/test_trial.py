@@ -30,6 +30,8 @@ def reward(score):
     ],
 )
 def test_a_dry_run_warns_only_with_evidence(score, answer, doubt, capsys):
+    kit.tiny()
+    capsys.readouterr()  # making the model for the first time prints a progress bar
     kit.preview("grpo", ROWS, reward_fn=reward(score), try_answer=answer)
     said, warned = capsys.readouterr()
     assert f"warning: mine: {doubt}" in warned if doubt else not warned
