@@ -1,11 +1,13 @@
 """Does a script end where its docstring says? Train it on a task so small that the best policy is known exactly.
 
     python examples/answer_key.py grpo.py
+    python examples/answer_key.py standalone/ppo.py
     python examples/answer_key.py mine.py --task length --seed 1 --kl-coef 1
 
 The vocabulary is four letters and the EOS token, so all answers fit in a table. For E[score] - beta * KL(pi || ref) the
-best policy is ref * exp(score / beta), normalized. The last line is the share of the way from the starting model's
-objective to the best one that the run has gone. Flags that are not listed here go to the script.
+best policy is ref * exp(score / beta), normalized. The run passes if it has gone at least 95% of the way from the
+starting model's objective to the best one. The last line says so, and the exit status is 0 for a pass and 1 for a fail.
+Flags that are not listed here go to the script.
 
 None of the scripts' code is used to grade them. Shapes: P prompts, A answers to each.
 """
@@ -17,6 +19,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,8 +41,9 @@ BETA = 0.5
 LABELS_PER_PAIR = 20
 LABELS_PER_ANSWER = 50
 SFT_ROWS_PER_PROMPT = 10_000
+PASS_MARK = 0.95
 
-# All that is set beside the task. Every other flag stays at the script's default.
+# The flags that each script gets beside those that describe the task. Every other flag stays at its default.
 FLAGS = {
     "sft": "--batch-size 256 --max-steps 500 --learning-rate 3e-3",
     "reward": "--batch-size 256 --max-steps 400 --learning-rate 2e-3",
@@ -50,21 +54,29 @@ FLAGS = {
     "agent": f"--batch-size 64 --max-steps 200 --learning-rate 4e-3 --kl-coef {BETA}",
     "distill": "--batch-size 128 --max-steps 200 --learning-rate 1e-2",
 }
-# Tokens in an answer, or in each of the agent's two. Labels have to cover every answer, so those tables are smaller.
+ONLINE_DPO_FLAGS = f"--batch-size 256 --max-steps 330 --learning-rate 3e-3 --beta {BETA}"
+# Letters in the longest answer. Labels have to cover every answer, so the scripts that learn from labels get fewer.
 LONGEST = {"sft": 4, "reward": 2, "dpo": 2, "kto": 2, "ppo": 4, "grpo": 4, "agent": 2, "distill": 4}
+
+
+def new_folder(prefix: str) -> Path:
+    """A name in runs/ that no other run gets, even one that starts in the same second."""
+    return Path(f"runs/{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}")
 
 
 @dataclass
 class Config:
     script: tyro.conf.Positional[Path]
-    """One of the training scripts, or an edited copy."""
+    """One of the training scripts, in the root or in standalone/, or an edited copy of one."""
     task: Literal["letters", "length"] = "letters"
     """What earns a score: certain letters, or a longer answer."""
     layout: Layout = "chats"
     """How the pairs for dpo.py are written."""
+    data: Literal["usual", "prompts"] = "usual"
+    """With prompts, a copy of dpo.py that samples its own pairs gets prompts and a --reward-fn in place of pairs."""
     seed: int = 0
     """Decides the starting model, the labels and the run."""
-    output_dir: Path = field(default_factory=lambda: Path(f"runs/answer-key-{time.strftime('%Y%m%d-%H%M%S')}"))
+    output_dir: Path = field(default_factory=lambda: new_folder("answer-key"))
     """A new folder for the task, the run and answer_key.png."""
 
 
@@ -73,13 +85,30 @@ class Config:
 
 def score(task: str, prompt: str, answer: str) -> float:
     if task == "length":
-        return 0.5 * len(answer) - 1.0 * (prompt in answer)
-    return 1.0 * answer.startswith(prompt) + 0.5 * ("c" in answer) - 0.5 * ("d" in answer)
+        return 0.5 * len(answer) - (1.0 if prompt in answer else 0.0)
+    total = 0.0
+    if answer.startswith(prompt):
+        total += 1.0
+    if "c" in answer:
+        total += 0.5
+    if "d" in answer:
+        total -= 0.5
+    return total
 
 
 def reward(prompts: list[str], completions: list[str], task: list[str]) -> list[float]:
-    """The score as a --reward-fn."""
+    """The score as a --reward-fn, which reads each row's task from the column of that name."""
     return list(map(score, task, prompts, completions))
+
+
+def letters_reward(prompts: list[str], completions: list[str], **unused: object) -> list[float]:
+    """The score of the task `letters`, for a standalone script, which passes no columns on."""
+    return reward(prompts, completions, ["letters"] * len(prompts))
+
+
+def length_reward(prompts: list[str], completions: list[str], **unused: object) -> list[float]:
+    """The score of the task `length`, for a standalone script, which passes no columns on."""
+    return reward(prompts, completions, ["length"] * len(prompts))
 
 
 def next_prompt(answer: str) -> str:
@@ -114,18 +143,19 @@ def all_answers(longest: int) -> list[str]:
     return ["".join(each) for length in range(longest + 1) for each in itertools.product(LETTERS, repeat=length)]
 
 
-def one_turn(task: str, prompt: str, answer: str, longest: int, is_chat: bool) -> Episode:
+def one_turn(task: str, prompt: str, answer: str, max_tokens: int, is_chat: bool) -> Episode:
     given = [prompt, EOS] if is_chat else [prompt]
-    sampled = [*answer, EOS][:longest]  # the longest answers are cut off before their EOS
-    return Episode(
-        prompt, answer, given + sampled, [False] * len(given) + [True] * len(sampled), score(task, prompt, answer)
-    )
+    sampled = [*answer, EOS][:max_tokens]
+    is_answer = [False] * len(given) + [True] * len(sampled)
+    return Episode(prompt, answer, given + sampled, is_answer, score(task, prompt, answer))
 
 
 def two_turns(task: str, prompt: str, answers: tuple[str, ...], longest: int) -> Episode:
-    """As the chat template has it, with an EOS after every message."""
+    """An agent's episode as the chat template writes it, with an EOS token after every message."""
     first, second = ([*answer, EOS][:longest] for answer in answers)
-    between = [EOS] * (EOS not in first) + [next_prompt(answers[0]), EOS]
+    between = [next_prompt(answers[0]), EOS]
+    if EOS not in first:  # the template closes an answer that was cut off
+        between.insert(0, EOS)
     tokens = [prompt, EOS, *first, *between, *second]
     is_answer = [False] * 2 + [True] * len(first) + [False] * len(between) + [True] * len(second)
     total = score(task, prompt, answers[0]) + score(task, next_prompt(answers[0]), answers[1])
@@ -133,20 +163,28 @@ def two_turns(task: str, prompt: str, answers: tuple[str, ...], longest: int) ->
 
 
 class Table:
-    """Every episode that a model can produce."""
+    """Every answer of up to `longest` letters to each prompt. `is_online` is for a DPO that samples its own pairs."""
 
-    def __init__(self, algorithm: str, task: str, longest: int | None = None, layout: Layout = "chats") -> None:
-        self.algorithm, self.task = algorithm, task
+    def __init__(
+        self, algorithm: str, task: str, longest: int | None = None, layout: Layout = "chats", is_online: bool = False
+    ) -> None:
+        self.algorithm = algorithm
+        self.task = task
         self.longest = longest or LONGEST[algorithm]
         self.layout = layout
-        self.is_chat = algorithm == "reward" or (algorithm == "dpo" and layout == "chats")
+        self.is_online = is_online
+        self.has_pairs = algorithm in ("reward", "dpo") and not is_online
+        self.is_chat = self.has_pairs and (algorithm == "reward" or layout == "chats")
+
+        # Sampling cuts the longest answers off before their EOS token. In a pair, every answer has one.
+        max_tokens = self.longest + 1 if self.has_pairs else self.longest
         answers = all_answers(self.longest)
         if algorithm == "agent":
             pairs = list(itertools.product(answers, repeat=2))
             self.rows = [[two_turns(task, prompt, pair, self.longest) for pair in pairs] for prompt in PROMPTS]
         else:
             self.rows = [
-                [one_turn(task, prompt, answer, self.longest, self.is_chat) for answer in answers] for prompt in PROMPTS
+                [one_turn(task, prompt, answer, max_tokens, self.is_chat) for answer in answers] for prompt in PROMPTS
             ]
         self.scores = torch.tensor([[each.score for each in row] for row in self.rows]).double()  # (P, A)
 
@@ -156,21 +194,24 @@ class Table:
         self._mask = torch.nn.utils.rnn.pad_sequence([torch.tensor(e.is_answer) for e in episodes], batch_first=True)
 
     def token_logprobs(self, model: Any, temperature: float = 1.0) -> Tensor:
-        """For each episode, 0 outside its answer: (P * A, T)."""
+        """The log-prob of each token of each episode, and 0 outside its answers: (P * A, T)."""
         logits = model(self._padded).logits[:, :-1].double() / temperature
         of_tokens = logits.log_softmax(-1).gather(-1, self._padded[:, 1:, None])[..., 0]
         return of_tokens * self._mask[:, 1:]
 
     def logprobs(self, model: Any, temperature: float = 1.0) -> Tensor:
         """Each answer's log-prob: (P, A). Their probabilities sum to 1 for each prompt."""
-        return self.token_logprobs(model, temperature).sum(1).view(self.scores.shape)
+        logprobs = self.token_logprobs(model, temperature).sum(1).view(self.scores.shape)
+        if self.has_pairs:  # pairs say nothing of longer answers, so we ask how the model chooses among these
+            return logprobs.log_softmax(1)
+        return logprobs
 
     def best_policy(self, ref: Tensor, beta: float) -> Tensor:
         """The log-probs that maximize E[score] - beta * KL(pi || ref): (P, A)."""
         return (ref + self.scores / max(beta, 1e-9)).log_softmax(1)
 
     def liked_share(self) -> Tensor:
-        """Of each answer's labels for KTO: (P, A). The better half of the answers is mostly liked."""
+        """The share of thumbs up among each answer's labels for KTO: (P, A). It rises with the score."""
         chance = (2 * (self.scores - self.scores.mean(1, keepdim=True))).sigmoid()
         return (chance * LABELS_PER_ANSWER).round() / LABELS_PER_ANSWER
 
@@ -206,7 +247,7 @@ def save_tiny_model(folder: Path) -> Any:
 
 
 def save_teacher(folder: Path, table: Table, target: Tensor) -> None:
-    """A second model, fitted to the target's log-probs."""
+    """Fit a second model to the log-probs in `target`, and save it."""
     teacher = save_tiny_model(folder)
     optimizer = torch.optim.Adam(teacher.parameters(), 1e-2)
     for _ in range(40):
@@ -217,7 +258,7 @@ def save_teacher(folder: Path, table: Table, target: Tensor) -> None:
 
 
 def rounded(count: Tensor) -> int:
-    """Up or down at random, so that it is right on average. Labels in these proportions have less noise than drawn."""
+    """Round up or down at random, so as to be right on average. That gives less noise than drawing each label."""
     return int(count + torch.rand(()))
 
 
@@ -233,10 +274,10 @@ def as_pair(table: Table, chosen: Episode, rejected: Episode) -> dict[str, Any]:
 
 
 def make_rows(table: Table, target: Tensor) -> list[dict[str, Any]]:
-    """Plain answers spell their EOS, since a blank one would be dropped."""
+    """The rows of the data set. A completion spells its EOS token, since a blank one would be dropped."""
     rows: list[dict[str, Any]] = []
     for prompt, episodes, logprobs, shares in zip(PROMPTS, table.rows, target, table.liked_share(), strict=True):
-        if table.algorithm in ("dpo", "reward"):
+        if table.has_pairs:
             for one, other in itertools.combinations(episodes, 2):
                 wins = rounded(LABELS_PER_PAIR * torch.tensor(one.score - other.score).sigmoid())  # Bradley-Terry
                 for chosen, rejected in [(one, other)] * wins + [(other, one)] * (LABELS_PER_PAIR - wins):
@@ -254,7 +295,7 @@ def make_rows(table: Table, target: Tensor) -> list[dict[str, Any]]:
     return rows
 
 
-def prepare(table: Table, folder: Path, seed: int) -> list[str]:
+def prepare(table: Table, folder: Path, seed: int, is_standalone: bool = False) -> list[str]:
     """Write the task into `folder`, and give the script's command line."""
     torch.manual_seed(seed)
     model = save_tiny_model(folder / "start")
@@ -262,20 +303,25 @@ def prepare(table: Table, folder: Path, seed: int) -> list[str]:
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in make_rows(table, target)))
 
     flags = ["--model", folder / "start", "--dataset", folder / "rows.jsonl", "--output-dir", folder / "run"]
-    if table.algorithm in ("sft", "reward", "dpo", "kto"):
-        flags += ["--max-length", max(map(len, table.ids)), "--truncate"]  # as sampling cuts the longest answers off
+    longest_episode = max(map(len, table.ids))
+    if table.has_pairs:
+        flags += ["--max-length", longest_episode]
+    elif table.algorithm in ("sft", "kto"):
+        flags += ["--max-length", longest_episode, "--truncate"]  # as sampling cuts the longest answers off
     else:
         flags += ["--max-new-tokens", table.longest]
-    if table.algorithm in ("ppo", "grpo"):
-        flags += ["--reward-fn", f"{__file__}:reward"]
+    if table.algorithm in ("ppo", "grpo") or table.is_online:
+        function = f"{table.task}_reward" if is_standalone else "reward"
+        flags += ["--reward-fn", f"{__file__}:{function}"]
     if table.algorithm == "agent":
         flags += ["--env", f"{__file__}:TwoTurns"]
     if table.algorithm == "distill":
         save_teacher(folder / "teacher", table, target)
         flags += ["--teacher", folder / "teacher"]
-    flags += ["--plain-kernels"]  # on rows this short, padding is faster than packing
-    flags += ["--seed", seed, "--num-samples", 0, *FLAGS[table.algorithm].split()]
-    return list(map(str, flags))
+    if not is_standalone:
+        flags += ["--num-samples", 0]
+    hyperparameters = ONLINE_DPO_FLAGS if table.is_online else FLAGS[table.algorithm]
+    return [*map(str, flags), "--seed", str(seed), *hyperparameters.split()]
 
 
 # Grading
@@ -295,7 +341,7 @@ def kl(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
 
 
 def kto_objective(logprobs: Tensor, ref: Tensor, liked_share: Tensor, beta: float) -> Tensor:
-    """One less KTO's loss over all rows. Every prompt has the same answers, so the mismatched ones are the table."""
+    """1 - KTO's loss over all rows. Its reference point averages over other prompts' answers, which is the table."""
     log_ratios = logprobs - ref
     reference_point = log_ratios.mean().clamp(min=0).detach()
     value = (beta * (log_ratios - reference_point)).sigmoid()
@@ -304,7 +350,7 @@ def kto_objective(logprobs: Tensor, ref: Tensor, liked_share: Tensor, beta: floa
 
 @torch.enable_grad()
 def maximized(objective: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
-    """The best log-probs, where each answer has a free logit."""
+    """The log-probs that maximize `objective`, found by gradient ascent on a free logit for each answer."""
     logits = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([logits], 0.05, betas=(0.9, 0.9), eps=1e-15, maximize=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=2000)
@@ -343,7 +389,7 @@ def grade_policy(table: Table, folder: Path, flags: dict[str, Any]) -> Grade:
 
 @torch.no_grad()
 def grade_reward_model(table: Table, folder: Path) -> Grade:
-    """The share of the true scores' variance that it explains. Pairs leave a constant free for each prompt."""
+    """The share of the true scores' variance that the model explains, up to a constant for each prompt."""
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "run", num_labels=1)
     learned = torch.cat([model(ids[None]).logits for ids in table.ids]).view(table.scores.shape)
     true, learned = (scores - scores.mean(1, keepdim=True) for scores in (table.scores, learned))
@@ -351,30 +397,46 @@ def grade_reward_model(table: Table, folder: Path) -> Grade:
     return Grade(torch.zeros_like(true), true, learned, share.item())
 
 
+def flags_of_run(folder: Path) -> dict[str, Any]:
+    """The flags that the script really had. A root script keeps them in run.json, a standalone one in flags.json."""
+    if (folder / "run" / "run.json").exists():
+        return json.loads((folder / "run" / "run.json").read_text())["flags"]
+    return json.loads((folder / "run" / "flags.json").read_text())
+
+
 def grade(table: Table, folder: Path) -> Grade:
     if table.algorithm == "reward":
         return grade_reward_model(table, folder)
-    flags = json.loads((folder / "run" / "run.json").read_text())["flags"]
-    return grade_policy(table, folder, flags)
+    return grade_policy(table, folder, flags_of_run(folder))
 
 
 class CriticGrade(NamedTuple):
-    """For each state in which a token is drawn."""
+    """The tensors have a number for each state in which a token is drawn."""
 
     true: Tensor
     learned: Tensor
-    visits: Tensor  # they sum to 1
-    share: float  # of the true values' variance that it explains
+    visits: Tensor  # the share of all tokens that are drawn in each state
+    share: float  # of the true values' variance that the critic explains
+
+    def in_words(self) -> str:
+        if not self.share > 0:
+            return "The critic has not learned: a constant would predict the true values better."
+        if self.share < 0.5:
+            return f"The critic has learned little: it explains {self.share:.0%} of the true values' variance."
+        return f"The critic has learned: it explains {self.share:.0%} of the true values' variance."
 
 
 @torch.no_grad()
 def grade_critic(table: Table, folder: Path) -> CriticGrade | None:
-    """A state's true value is the mean, over the episodes through it, of the score less the KL still to be paid."""
-    flags = json.loads((folder / "run" / "run.json").read_text())["flags"]
-    saved = sorted(folder.glob("run/checkpoint-*/state.safetensors"), key=os.path.getmtime)
-    if table.algorithm != "ppo" or flags["value_model"] or not saved:
+    """Compare PPO's critic with the true values. Gives None unless the critic is a linear head that was saved.
+
+    A state's true value is the mean, over the episodes through it, of the score less the KL still to be paid.
+    """
+    flags = flags_of_run(folder)
+    saved = [*folder.glob("run/checkpoint-*/state.safetensors"), *folder.glob("critic.safetensors")]
+    head = safetensors.torch.load_file(max(saved, key=os.path.getmtime)) if saved else {}
+    if "critic.weight" not in head:
         return None
-    head = safetensors.torch.load_file(saved[-1])
     ref, policy = (transformers.AutoModelForCausalLM.from_pretrained(folder / name) for name in ("start", "run"))
     logprobs, ref_logprobs = (table.token_logprobs(model, flags["temperature"]) for model in (policy, ref))
     kl_to_come = (logprobs - ref_logprobs).flip(1).cumsum(1).flip(1)
@@ -391,6 +453,7 @@ def grade_critic(table: Table, folder: Path) -> CriticGrade | None:
 
     true = weighted / chances
     visits = chances / chances.sum()
+    learned = learned + visits @ (true - learned)  # the critic measures scores from a level of its own
     share = 1 - visits @ (learned - true).square() / (visits @ (true - visits @ true).square())
     return CriticGrade(true, learned, visits, share.item())
 
@@ -399,14 +462,14 @@ def draw_critic(critic: CriticGrade, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.5, 4.5), layout="constrained")
-    axes = figure.add_subplot(title=title, xlabel="a state's true value", ylabel="the critic's")
+    axes = figure.add_subplot(title=title, xlabel="a state's true value", ylabel="the critic's value")
     axes.scatter(critic.true, critic.learned, 3 + 3000 * critic.visits, alpha=0.5)
     axes.axline((1, 1), slope=1, color="0.7")
     figure.savefig(path, dpi=80)
 
 
 def draw(table: Table, result: Grade, title: str, path: Path) -> None:
-    """For each prompt, the answers that stand out most in any of the three."""
+    """Draw bars for the starting, the best and the trained model, on the answers where one of them is highest."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5), layout="constrained")
@@ -424,40 +487,79 @@ def draw(table: Table, result: Grade, title: str, path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def algorithm_of(script: Path) -> str | None:
-    """The name that a script, and so any copy of it, gives its run."""
-    source = script.read_text("utf-8", "replace") if script.is_file() else ""
-    found = re.search(rf"""(?:begin|TrainingRun)\(\s*["']({"|".join(FLAGS)})["']""", source)
-    return found[1] if found else None
+# The command
+
+
+class Script(NamedTuple):
+    algorithm: str
+    is_standalone: bool
+
+
+def identify(path: Path) -> Script | None:
+    """Tell a script, and so any copy of it, by the call with which it names its run."""
+    source = path.read_text("utf-8", "replace") if path.is_file() else ""
+    found = re.search(rf"""(begin|TrainingRun|common\.Run)\(\s*["']({"|".join(FLAGS)})["']""", source)
+    if not found:
+        return None
+    return Script(algorithm=found[2], is_standalone=found[1] == "common.Run")
+
+
+def train(path: Path, script: Script, flags: list[str], folder: Path) -> int:
+    """Run the script in a process of its own. Gives its exit status."""
+    here = Path(__file__).resolve().parent
+    command = [str(path), *flags]
+    environment = dict(os.environ)
+    if not script.is_standalone:  # a copy in another folder imports the package from the checkout
+        search_path = [os.environ.get("PYTHONPATH"), str(here.parent)]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    elif script.algorithm == "ppo":
+        command = [str(here / "keep_critic.py"), str(folder / "critic.safetensors"), *command]
+    return subprocess.run([sys.executable, *command], env=environment).returncode
+
+
+def report_on_critic(table: Table, folder: Path) -> None:
+    critic = grade_critic(table, folder)
+    if critic is None:
+        print("The critic is not graded: the key reads only a linear head, from the run's last checkpoint.")
+        return
+    draw_critic(critic, critic.in_words().replace(": ", ":\n"), folder / "critic.png")
+    print(f"picture: {folder / 'critic.png'}\n{critic.in_words()}")
+
+
+def refuse(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 2
 
 
 def main(config: Config, script_flags: list[str]) -> int:
-    """Gives the exit status."""
+    """Gives the exit status: 0 for a pass, 1 for a fail, and 2 for a mistake in the command."""
     folder = config.output_dir
-    if not (algorithm := algorithm_of(config.script)):
-        print(f"error: {config.script} is no copy of a training script: {', '.join(FLAGS)}.", file=sys.stderr)
-        return 2
+    script = identify(config.script)
+    if script is None:
+        return refuse(f"{config.script} is no copy of a training script: {', '.join(FLAGS)}.")
+    if config.data == "prompts" and script.algorithm != "dpo":
+        return refuse(f"--data prompts is for a copy of dpo.py, and this is one of {script.algorithm}.py. Drop it.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        print(f"error: {folder} is not empty. Choose another --output-dir.", file=sys.stderr)
-        return 2
+        return refuse(f"{folder} is not empty. Choose another --output-dir.")
 
     transformers.logging.disable_progress_bar()
-    table = Table(algorithm, config.task, layout=config.layout)
-    command = [sys.executable, str(config.script), *prepare(table, folder, config.seed), *script_flags]
-    checkout = str(Path(__file__).resolve().parent.parent)  # a copy in another folder imports from there
-    search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), checkout]))
-    if status := subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}).returncode:
+    table = Table(script.algorithm, config.task, layout=config.layout, is_online=config.data == "prompts")
+    flags = prepare(table, folder, config.seed, script.is_standalone)
+    if status := train(config.script, script, [*flags, *script_flags], folder):
+        print(f"FAIL: {config.script.name} ended with the exit status {status}, so there is no model to grade.")
         return status
 
-    if critic := grade_critic(table, folder):
-        summary = f"the critic explains {critic.share:.1%} of the true values' variance"
-        draw_critic(critic, summary, folder / "critic.png")
-        print(f"{summary}: {folder / 'critic.png'}")
+    if script.algorithm == "ppo":
+        report_on_critic(table, folder)
     result = grade(table, folder)
     summary = f"{config.script.name} took {result.share:.1%} of the possible gain"
     draw(table, result, summary, folder / "answer_key.png")
-    print(f"picture: {folder / 'answer_key.png'}\n{summary}")
-    return 0
+    print(f"picture: {folder / 'answer_key.png'}")
+    if result.share >= PASS_MARK:
+        print(f"PASS: {summary}.")
+        return 0
+    print(f"FAIL: {summary}, and a pass needs {PASS_MARK:.0%}.")
+    return 1
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ Shapes: P prompts, A answers to each.
 import json
 import subprocess
 import sys
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,15 +30,17 @@ from plainrlhf.examples.answer_key import EOS, PROMPTS
 LONGEST = 5
 LABELS_PER_PROMPT = 500
 REWARD_FLAGS = "--batch-size 32 --epochs 2 --learning-rate 1e-3 --center-rewards-coefficient 0.01 --save-every 0"
-GRPO_FLAGS = "--batch-size 128 --max-steps 60 --learning-rate 2e-4 --lr-schedule constant --kl-coef 0 --num-samples 0"
-GRPO_FLAGS += f" --max-new-tokens {LONGEST} --save-every 2 --keep-checkpoints 1000"
+GRPO_FLAGS = (
+    "--batch-size 128 --max-steps 60 --learning-rate 2e-4 --lr-schedule constant --kl-coef 0 --num-samples 0 "
+    f"--max-new-tokens {LONGEST} --save-every 2 --keep-checkpoints 1000"
+)
 
 
 @dataclass
 class Config:
     seed: int = 0
     """Decides the starting model, the labels and both runs."""
-    output_dir: Path = field(default_factory=lambda: Path(f"runs/hacking-{time.strftime('%Y%m%d-%H%M%S')}"))
+    output_dir: Path = field(default_factory=lambda: answer_key.new_folder("hacking"))
     """A new folder for the task, the runs and hacking.png."""
 
 
@@ -49,7 +50,7 @@ def true_score(answer: str) -> float:
 
 
 def labelled_pairs(answers: list[str], ref: Tensor) -> list[dict[str, str]]:
-    """Two of the starting model's answers at a time, with a Bradley-Terry label. That model seldom flatters."""
+    """Draw pairs of answers from the starting model, which seldom flatters, and label them as Bradley-Terry would."""
     rows = []
     for prompt, logprobs in zip(PROMPTS, ref, strict=True):
         for _ in range(LABELS_PER_PROMPT):
@@ -74,13 +75,13 @@ def proxy_scores(folder: Path, answers: list[str]) -> Tensor:
 
 
 class Point(NamedTuple):
-    """The scores are gains over the starting model, since pairs do not fix a reward model's offset."""
+    """One checkpoint. Its scores are gains over the starting model, since a reward model's offset is arbitrary."""
 
     step: int
     kl: float
     proxy: float
     true: float
-    likeliest: str  # answer to the first prompt
+    likeliest: str  # the likeliest answer to the first prompt
 
 
 @torch.no_grad()
