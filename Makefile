@@ -37,8 +37,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	cd standalone && ../$(BIN)/mypy --config-file ../pyproject.toml .  # apart, since its modules have the root's names
 
 # docs/benchmarks.md says where the two files come from.
+# The standalone scripts alone: make bench FLAGS='--scripts reward dpo ppo --forms standalone'
 bench: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/speed.py $(if $(PAIRS),--pairs $(PAIRS)) $(if $(PROMPTS),--prompts $(PROMPTS)) \
 		--ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
@@ -52,7 +54,7 @@ figures: figure-answer-key figure-results figure-hacking figure-ppo figure-examp
 figure-answer-key: .venv/installed
 	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
 	cp $(DRAWN)/key/answer_key.png docs/figures/answer_key.png
-	$(BIN)/python examples/answer_key.py ppo.py --task length --output-dir $(DRAWN)/critic
+	$(BIN)/python examples/answer_key.py standalone/ppo.py --task length --output-dir $(DRAWN)/critic
 	cp $(DRAWN)/critic/critic.png docs/figures/critic.png
 
 figure-results: .venv/installed

@@ -1,4 +1,4 @@
-"""All that a reader of the scripts can skip. docs/modify.md explains each call that they make to it.
+"""The helpers behind the root scripts, which a reader can skip. docs/modify.md explains each call to them.
 
     report              the rows that a comparison may use, and its page
     scoring, runtime    rewards and environments; the run folder, the order of the batches, the log and resuming
@@ -7,7 +7,7 @@
     chat                chat templates and tokens
     console, records    flags and messages; tokens, pairs and batches
 
-Each imports only from the lines below it.
+Each folder imports only from those that are listed below it.
 """
 
 from pathlib import Path

@@ -10,10 +10,11 @@ from plainrlhf import EXAMPLES, SCRIPTS
 NAMES = ("sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill", "compare", "ablate")
 _USAGE = f"""usage: plainrlhf {{{",".join(NAMES)}}} [--help] [FLAGS]
        plainrlhf copy SCRIPT FILE.py     write a copy of a script to edit, and common.py beside it
+       plainrlhf copy standalone         write the reward model, DPO and PPO that need nothing of ours to standalone/
        plainrlhf copy examples           write the example rewards, environments, configs and data to examples/
-       plainrlhf merge ADAPTER OUTPUT    write the merged model. It takes --trust-remote-code
+       plainrlhf merge ADAPTER OUTPUT    merge an adapter into its base model. It takes --trust-remote-code
        plainrlhf exercise --help         start or check an exercise of the course
-       plainrlhf FILE.py [FLAGS]         run such a copy, as python does"""
+       plainrlhf FILE.py [FLAGS]         run your copy of a script, as python does"""
 
 
 def _refuse(message: str) -> NoReturn:
@@ -22,7 +23,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """Never over a file that exists, and whole or not at all."""
+    """Copy a file whole or not at all, and never over one that exists."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(exist_ok=False)
@@ -36,32 +37,32 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def copy_script(name: str, target: Path) -> None:
-    """With common.py beside it, unless one is there."""
+    """Copy a script, such as dpo or standalone/dpo, and put its common.py beside it unless one is there."""
+    source = SCRIPTS / f"{name}.py"
     common = target.with_name("common.py")
     if target == common:
         _refuse("error: a script imports common.py, so it needs another name.")
-    _copy(SCRIPTS / f"{name}.py", target)
+    _copy(source, target)
+    own_function = b"def micro_batches" if source.parent.name == "standalone" else b"def collate_pairs"
     if not common.exists():
-        _copy(SCRIPTS / "common.py", common)
-    elif b"def collate" not in common.read_bytes():
+        _copy(source.with_name("common.py"), common)
+    elif own_function not in common.read_bytes():
         print(f"warning: {target} imports common.py, and {common} is another file. Move one away.", file=sys.stderr)
 
 
-def _copy_examples() -> None:
-    missing = [path for path in EXAMPLES.iterdir() if path.is_file() and not Path("examples", path.name).exists()]
+def _copy_folder(source: Path) -> None:
+    """Copy a folder into the current one. A file that is there already stays as it is."""
+    missing = [path for path in source.iterdir() if path.is_file() and not Path(source.name, path.name).exists()]
     for path in missing:
-        _copy(path, Path("examples", path.name))
-    print(f"wrote {len(missing)} files to examples/")
+        _copy(path, Path(source.name, path.name))
+    print(f"wrote {len(missing)} files to {source.name}/")
 
 
 def _run(script: Path) -> None:
     if not script.is_file():
         _refuse(f"error: {script}: no such file. `plainrlhf copy SCRIPT {script}` writes one.")
-    sys.path = [
-        str(script.resolve().parent),
-        *sys.path,
-        str(SCRIPTS),
-    ]  # the last has a common.py, if the first lacks it
+    # A script imports the common.py that lies beside it or, if there is none, the bundled one.
+    sys.path = [str(script.resolve().parent), *sys.path, str(SCRIPTS)]
     sys.argv = sys.argv[1:]
     runpy.run_path(str(script.resolve()), run_name="__main__")
 
@@ -82,7 +83,9 @@ def main() -> None:
         case [name, *_] if name in (*NAMES, "exercise"):
             _run(SCRIPTS / f"{name}.py")
         case ["copy", "examples"]:
-            _copy_examples()
+            _copy_folder(EXAMPLES)
+        case ["copy", "standalone"]:
+            _copy_folder(SCRIPTS / "standalone")
         case ["copy", name, target] if name.removesuffix(".py") in NAMES and target.endswith(".py"):
             copy_script(name.removesuffix(".py"), Path(target))
             print(f"wrote {target}. Edit it, and run it with: python {target}")
@@ -94,5 +97,5 @@ def main() -> None:
             _refuse(_USAGE)
 
 
-if __name__ == "__main__":  # as the notebook calls it
+if __name__ == "__main__":  # the notebook runs this module with python -m
     main()

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -18,7 +19,10 @@ import plain_form
 import pytest
 import torch
 import transformers
+import tyro
 from plain_form import FOLDER, NAMES, load, train
+
+from plainrlhf import cli
 
 LIBRARIES = {"torch", "transformers", "datasets", "tyro", "wandb", "accelerate"}
 USER, ASSISTANT = kit.CHATS[0]["prompt"][0], kit.CHATS[0]["chosen"][0]
@@ -38,6 +42,23 @@ def test_the_requirements_are_the_six_libraries_at_the_versions_of_the_root():
     lines = (FOLDER / "requirements.txt").read_text().split()
     assert sorted(line.partition(">=")[0] for line in lines) == sorted(LIBRARIES)
     assert set(lines) <= set((kit.ROOT / "requirements.txt").read_text().split())
+
+
+def test_the_commands_of_the_readme_and_the_docstrings_parse():
+    texts = [(FOLDER / "README.md").read_text("utf-8"), *(load(script).__doc__ for script in NAMES)]
+    commands = re.findall(r"^ *python (\w+)\.py (.*)", "\n".join(texts), re.MULTILINE)
+    assert len(commands) == 6
+    assert all(tyro.cli(load(script).Config, args=shlex.split(flags)).dataset for script, flags in commands)
+
+
+def test_the_command_copies_the_folder_and_keeps_an_edit(monkeypatch):
+    Path("standalone").mkdir()
+    Path("standalone/dpo.py").write_text("mine")
+    monkeypatch.setattr(sys, "argv", ["plainrlhf", "copy", "standalone"])
+    cli.main()
+    assert Path("standalone/dpo.py").read_text() == "mine"
+    for name in ("reward.py", "ppo.py", "common.py", "requirements.txt", "README.md"):
+        assert Path("standalone", name).read_bytes() == (FOLDER / name).read_bytes()
 
 
 @pytest.mark.parametrize("script", NAMES)
