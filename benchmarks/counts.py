@@ -25,15 +25,18 @@ from plainrlhf import models, parallel
 
 
 class Count(TorchDispatchMode):
-    """The first `ones` reads from the meta device give ones, and later ones zeros."""
+    """Counts torch's operations, and reads from the meta device. The first `ones` reads give 1, and the others 0."""
 
     def __init__(self, ones: int = 0) -> None:
         super().__init__()
-        self.operations, self.syncs, self._ones = 0, 0, ones
+        self.operations = 0
+        self.syncs = 0
+        self._ones = ones
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        self.operations += not op.is_view and name != "_unsafe_view"
+        if not op.is_view and name != "_unsafe_view":
+            self.operations += 1
         if name == "_to_copy" and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             self.syncs += 1
             return torch.full(args[0].shape, self.syncs <= self._ones, dtype=args[0].dtype)
@@ -41,7 +44,7 @@ class Count(TorchDispatchMode):
 
 
 def operations(policy: models.Policy, batch: Batch) -> tuple[int, int]:
-    """In a forward and backward pass: ours with the head, and stock transformers' on padded rows without it."""
+    """Count the operations of a forward and backward pass: ours with the head, and stock transformers' without it."""
     policy.zero_grad()
     with Count() as ours:
         policy(batch).sum().backward()
@@ -66,7 +69,7 @@ def syncs_in_sampling(policy: models.Policy, tokens: int) -> int:
 
 
 def tokens_for_a_group(model: str, prompt: int, budget: int | None = None) -> int:
-    """Through the model in GRPO's update of 8 answers of 20 tokens, with no reference."""
+    """The tokens that go through the model in GRPO's update of 8 answers of 20 tokens, with no reference."""
     flags: dict[str, Any] = {"weights": models.Flags(model), "compute": parallel.Flags(budget)}
     config = grpo.Config(group_size=8, batch_size=8, kl_coef=0, **flags)
     learner, seen = grpo.build(config), []
@@ -84,7 +87,7 @@ def main(pairs: Path | None = None, sampled_tokens: int = 256) -> None:
         flags = models.Flags(speed.random_qwen2(Path(scratch), shape | {"num_key_value_heads": 1}, texts))
         workers = parallel.Workers(parallel.Flags())
         policy = models.load_policy(flags, models.load_tokenizer(flags), workers)
-        policy.choose_paths(workers)  # and none of `prepare`'s tuning for CPUs
+        policy.choose_paths(workers, parallel.Workload())  # `workers.prepare` would also tune the model for a CPU
         encode = policy.tokenizer.hf.encode
         for size in (1, 8, 24):
             sides = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in rows[:size]]

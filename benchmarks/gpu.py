@@ -45,8 +45,9 @@ class Config:
     sizes: tuple[Literal["tiny", "0.5B", "1.5B", "7B"], ...] = ("0.5B", "1.5B", "7B")
     """7B is trained with LoRA."""
     repeats: int = 1
+    """Runs of each side; the median is reported."""
     micro_batch_tokens: int | None = None
-    """Ours, to compare at TRL's memory. By default we fill the GPU."""
+    """Our scripts' flag of this name, for a comparison at TRL's memory. By default they fill the GPU."""
     ppo_peer: str | None = None
     """A Python with TRL 1.12, the last release with PPO."""
     vllm: str | None = None
@@ -54,7 +55,7 @@ class Config:
 
 
 def settings(script: str, per_update: int) -> list[dict[str, Any]]:
-    """What TRL is tried with, on top of its fused head. One that fails or runs out of memory drops out."""
+    """The settings that TRL is tried with, on top of its fused head. A setting that fails drops out."""
     kinds: list[dict[str, Any]] = [{}]
     if script == "sft":
         kinds.append({"padding_free": True, "max_length": None})
@@ -84,10 +85,15 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
     is_tiny = size == "tiny"
     job: dict[str, Any] = {"script": script, "model": make_model(size, pairs, scratch), "learning_rate": 1e-6}
     job |= {"steps": 2 if is_tiny or samples else 40, "trial_steps": 1 if is_tiny or samples else 5, "minibatches": 1}
-    job |= {"batch_size": 8 * (1 + samples) if is_tiny else 256 if samples else 64, "lora_rank": 16 * (size == "7B")}
+    if samples:
+        job["batch_size"] = 16 if is_tiny else 256
+    else:
+        job["batch_size"] = 8 if is_tiny else 64
+    job["lora_rank"] = 16 if size == "7B" else 0
     job |= {"flags": ["--lora-rank", job["lora_rank"]], "data": str(Path(scratch, "rows.jsonl"))}
-    # Each round of the rows gets its number, or our DPO would reuse the reference's log-probs.
-    rows, lines = [json.loads(line) for line in pairs.read_text().splitlines()], []
+    # A prompt starts with the number of its repeat, or our DPO would reuse the reference's log-probs.
+    rows = [json.loads(line) for line in pairs.read_text().splitlines()]
+    lines = []
     for index in range(job["steps"] * job["batch_size"]):
         row = rows[index % len(rows)]
         prompt = {"prompt": f"{index // len(rows)} {row['prompt']}"}
@@ -101,7 +107,8 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
         return speed.with_turns(job, 4 if is_tiny else 64, 8)
     if script == "distill":  # from a teacher of its own size
         return speed.with_teacher(job, job["model"], 8 if is_tiny else 256)
-    scorer, smallest = Path(scratch, f"scorer-{is_tiny}"), make_model("tiny" if is_tiny else "0.5B", pairs, scratch)
+    scorer = Path(scratch, f"scorer-{is_tiny}")
+    smallest = make_model("tiny" if is_tiny else "0.5B", pairs, scratch)
     if not scorer.exists():
         speed.in_own_process(f"save_scorer({smallest!r}, Path({str(scorer)!r}))")
     return speed.with_rollouts(job, str(scorer), 8 if is_tiny else 256, 8)
@@ -109,7 +116,7 @@ def make_job(script: str, size: str, pairs: Path, scratch: str) -> dict[str, Any
 
 @contextlib.contextmanager
 def serving(job: dict[str, Any], options: str | None) -> Iterator[list[str]]:
-    """For our run alone, so that TRL has the whole GPU for its own. Gives our flags."""
+    """Run a vLLM server during our run alone, so that TRL has the whole GPU in its own. Gives the flags that use it."""
     if options is None or "new_tokens" not in job:
         yield []
         return
@@ -127,15 +134,17 @@ def serving(job: dict[str, Any], options: str | None) -> Iterator[list[str]]:
 
 
 def main(config: Config) -> None:
-    limit, lines = float(speed.in_own_process("matmul_rate()")), []
+    limit = float(speed.in_own_process("matmul_rate()"))
+    lines = []
     with tempfile.TemporaryDirectory() as scratch:
         pairs = (config.pairs or speed.example_pairs(Path(scratch, "pairs.jsonl"))).resolve()
         for size, script in itertools.product(config.sizes, config.scripts):
             print(script, size, flush=True)
             job = make_job(script, size, pairs, scratch)
-            job["flags"] += ["--micro-batch-tokens", config.micro_batch_tokens] if config.micro_batch_tokens else []
+            if config.micro_batch_tokens:
+                job["flags"] += ["--micro-batch-tokens", config.micro_batch_tokens]
             tried = settings(script, job["batch_size"] // job["minibatches"])
-            options = speed.Config(repeats=config.repeats, ppo_peer=config.ppo_peer)
+            options = speed.Config(forms=("root",), repeats=config.repeats, ppo_peer=config.ppo_peer)
             line = speed.compare(job, options, tried, limit, functools.partial(serving, job, config.vllm))
             lines.append(line.replace(f"| {script}", f"| {size} {script}"))
             print(f"  {lines[-1]}", flush=True)

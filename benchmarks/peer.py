@@ -61,7 +61,12 @@ def play(prompts: list[str], trainer: Any, turns: int, new_tokens: int) -> dict[
         output = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=new_tokens, use_cache=True)
         for ids, mask, new in zip(episodes, masks, output[:, inputs.input_ids.shape[1] :].tolist(), strict=True):
             new = new[: [*new, between[0]].index(between[0]) + 1]
-            observation = between[new[-1] == between[0] :] if turn < turns else []
+            if turn == turns:
+                observation = []
+            elif new[-1] == between[0]:  # the model has closed its turn itself
+                observation = between[1:]
+            else:
+                observation = between
             ids += new + observation
             mask += [1] * len(new) + [0] * len(observation)
     return {"prompt_ids": openings, "completion_ids": episodes, "env_mask": masks, "logprobs": None}
@@ -89,7 +94,8 @@ def build(job: dict[str, Any], seconds: list[float]) -> Any:
     } | setting
     common = {"train_dataset": rows, "processing_class": tokenizer}
     frozen = torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    base = frozen if (rank := job.get("lora_rank")) else torch.float32
+    rank = job.get("lora_rank")
+    base = frozen if rank else torch.float32
     if rank:
         task = "SEQ_CLS" if script == "reward" else "CAUSAL_LM"
         common["peft_config"] = peft.LoraConfig(
@@ -97,7 +103,7 @@ def build(job: dict[str, Any], seconds: list[float]) -> Any:
         )
 
     if script == "dpo":
-        # Precomputing happens in the constructor, and counts as ours does.
+        # TRL precomputes the reference's log-probs in its constructor. That time counts, as it does for our script.
         trl.DPOTrainer._precompute_ref_logps = timed(trl.DPOTrainer._precompute_ref_logps, seconds)
         return trl.DPOTrainer(language_model(name, base), args=trl.DPOConfig(**options), **common)
     if script == "kto":
@@ -140,7 +146,8 @@ def build(job: dict[str, Any], seconds: list[float]) -> Any:
 if __name__ == "__main__":
     transformers.set_seed(0)
     parts: list[float] = []
-    trainer = build(asked := json.loads(sys.argv[1]), parts)
+    asked = json.loads(sys.argv[1])
+    trainer = build(asked, parts)
     timed(trainer.train, parts)()
     if asked.get("saves"):
         trainer.save_model()

@@ -1,6 +1,7 @@
 """Each script beside TRL: the same model, data, batch and precision, in fresh processes, alternating.
 
     python benchmarks/speed.py --pairs pairs.jsonl --prompts prompts.jsonl --ppo-peer .venv-trl-1.12/bin/python
+    python benchmarks/speed.py --scripts reward dpo ppo --forms standalone --ppo-peer .venv-trl-1.12/bin/python
 
 Both files hold plain strings: prompt, chosen and rejected in one, prompt in the other.
 """
@@ -24,13 +25,20 @@ import transformers
 import tyro
 
 _HERE = Path(__file__).resolve().parent
-HEADING = "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
-HEADING += "|---" * 9 + "|"
-_CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-_CHATML += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-_PAPERS_GRPO = ["--kl-estimator", "k3", "--loss-mean", "sequence", "--advantage-scale", "std"]  # as TRL is set to
+HEADING = (
+    "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
+    "|---|---|---|---|---|---|---|---|---|"
+)
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# These flags give our GRPO the paper's loss, which TRL is set to as well.
+_PAPERS_GRPO = ["--kl-estimator", "k3", "--loss-mean", "sequence", "--advantage-scale", "std"]
+_STANDALONE = ("reward", "dpo", "ppo")
+Form = Literal["root", "standalone"]
 Script = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"]
-# What TRL is tried with. Gradient checkpointing, its default, is off in all: it only adds work.
+# The settings that TRL is tried with. Its default gradient checkpointing is off in all, since it only adds work.
 _SETTINGS: dict[str, list[dict[str, Any]]] = {
     "sft": [{"micro_batch": size} for size in (1, 2, 8)]
     + [{"micro_batch": n, "padding_free": True, "max_length": None} for n in (4, 8)],
@@ -52,6 +60,9 @@ class Config:
     prompts: Path = _HERE.parent / "examples" / "prompts_train.jsonl"
     """Prompts, for the other scripts."""
     scripts: tuple[Script, ...] = get_args(Script)
+    """The algorithms to time."""
+    forms: tuple[Form, ...] = get_args(Form)
+    """Time the scripts in the root, those in standalone/, or both."""
     repeats: int = 3
     """Runs of each side; the median is reported."""
     steps: int = 3
@@ -59,7 +70,7 @@ class Config:
     batch_size: int | None = None
     """By default 8 rows of pairs, 32 episodes, 16 answers to distil or 8 of an agent's episodes."""
     group_size: int = 4
-    """Of grpo."""
+    """Responses to each prompt, for grpo and agent."""
     free_reward: bool = False
     """Give grpo a reward that costs nothing, so that the policy alone is timed."""
     peer_setting: int | None = None
@@ -92,7 +103,7 @@ def random_qwen2(folder: Path, shape: dict[str, Any], texts: list[str] | None = 
         tokenizer = tokenizer.train_new_from_iterator(
             texts, min(32000, model.config.vocab_size - 2), show_progress=False
         )
-    # Or we would take the other ids for padding, and leave them out of the softmax where TRL does not.
+    # Every row of the embeddings gets a token. Our softmax leaves out the rows that have none, and TRL's does not.
     learned = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     vocabulary = {f"unused{index}": index for index in range(len(tokenizer), model.config.vocab_size - 2)}
     merges = list(map(tuple, learned["merges"]))
@@ -120,6 +131,7 @@ def save_scorer(model: str, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
     transformers.AutoModelForSequenceClassification.from_pretrained(model, **options).save_pretrained(folder)
+    tokenizer.init_kwargs["plainrlhf_format"] = "plain"  # as reward.py records that it was trained on strings
     tokenizer.save_pretrained(folder)
 
 
@@ -144,9 +156,10 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
     if script == "ppo":
         in_own_process(f"save_scorer({job['model']!r}, Path({str(scratch / 'scorer')!r}))")
         return with_rollouts(job, str(scratch / "scorer"), 24, config.group_size)
-    job["flags"] += [] if config.free_reward else ["--reward-label", "POSITIVE"]
-    judge = None if config.free_reward else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    return with_rollouts(job, judge, 24, config.group_size)
+    if config.free_reward:
+        return with_rollouts(job, None, 24, config.group_size)
+    job["flags"] += ["--reward-label", "POSITIVE"]
+    return with_rollouts(job, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 24, config.group_size)
 
 
 def with_turns(job: dict[str, Any], new_tokens: int, group_size: int) -> dict[str, Any]:
@@ -169,15 +182,16 @@ def with_rollouts(job: dict[str, Any], reward_model: str | None, new_tokens: int
         job["minibatches"] = 2
         job["flags"] += ["--group-size", group_size]
         job["as_trl"] = ["--num-minibatches", job["minibatches"], *_PAPERS_GRPO]
-    job["flags"] += (
-        ["--reward-model", reward_model] if reward_model else ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
-    )
+    if reward_model:
+        job["flags"] += ["--reward-model", reward_model]
+    else:
+        job["flags"] += ["--reward-fn", f"{_HERE / 'free_reward.py'}:letters"]
     job["flags"] += ["--max-new-tokens", new_tokens, "--kl-coef", 0.1]
     return job
 
 
 def in_own_process(call: str) -> str:
-    """Peak memory is inherited by child processes, so this one must never hold a model."""
+    """Evaluate a call to this module in a new process. Children inherit our peak memory, so we must hold no model."""
     code = f"from speed import *; print({call})"
     return subprocess.run([sys.executable, "-c", code], cwd=_HERE, check=True, capture_output=True, text=True).stdout
 
@@ -191,7 +205,9 @@ def _result(command: list[str]) -> dict[str, float]:
 
 def run_ours(script: str, *flags: Any) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, _HERE / "ours.py", script, *flags, "--save-every", 0, "--output-dir", folder]
+        command = [sys.executable, _HERE / "ours.py", script, *flags, "--output-dir", folder]
+        if not script.startswith("standalone/"):
+            command += ["--save-every", 0]
         return _result(list(map(str, command)))
 
 
@@ -201,7 +217,7 @@ def run_peer(python: str, job: dict[str, Any], setting: dict[str, Any]) -> dict[
 
 
 def fastest_setting(python: str, job: dict[str, Any], settings: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Each gets a short trial."""
+    """Give each of TRL's settings a short trial. Gives the fastest, or None if all of them fail."""
     if len(settings) == 1:
         return settings[0]
     tried = []
@@ -233,7 +249,8 @@ def needed_operations(job: dict[str, Any], response: float) -> float:
         for key in rows[0]
         if key in ("prompt", "chosen", "rejected", "completion")
     }
-    (body, head), prompt = _weights(job["model"]), mean["prompt"]
+    body, head = _weights(job["model"])
+    prompt = mean["prompt"]
     if job["script"] == "ppo":  # sampling, reference and 4 updates; then the critic's 1 + 4, and the reward model
         return 2 * (14 * (body * (prompt + response) + head * response) + 14 * body * (prompt + response))
     if job["script"] in ("grpo", "agent"):  # sampling, reference and 1 update, on a shared prompt; then any judge
@@ -242,9 +259,8 @@ def needed_operations(job: dict[str, Any], response: float) -> float:
             5 * (body * (prompt / job["group_size"] + response) + head * response) + judge * (prompt + response)
         )
     if job["script"] == "distill":  # sampling and 1 update; then the teacher
-        return 2 * sum(
-            n * (b * (prompt + response) + head * response) for n, b in ((4, body), (1, _weights(job["teacher"])[0]))
-        )
+        teacher_body, _ = _weights(job["teacher"])
+        return 2 * ((4 * body + teacher_body) * (prompt + response) + 5 * head * response)
     if job["script"] == "kto":  # the reference on two answers with one prompt, the reference point, and the update
         return 2 * (5 * body * prompt + 6 * (body + head) * (mean["completion"] + 1))
     answers = mean["chosen"] + 1 + (0 if job["script"] == "sft" else mean["rejected"] + 1)
@@ -270,17 +286,22 @@ def compare(
     settings = settings if config.peer_setting is None else [settings[config.peer_setting]]
     setting = fastest_setting(python, job, settings) if python and has_peer else None
     flags = ["--model", job["model"], "--dataset", job["data"], "--batch-size", job["batch_size"], *job["flags"]]
-    flags += ["--nll-weight", 0] if job["script"] == "dpo" else []  # as in TRL
     flags += ["--max-steps", job["steps"], "--learning-rate", job["learning_rate"]]
-    variants = {job["script"]: [*flags, *job.get("as_trl", [])]}
-    if "as_trl" in job:
-        variants[f"{job['script']}, defaults"] = flags
+    if job["script"] == "dpo":
+        flags += ["--nll-weight", 0]  # as in TRL
+    variants = {}  # the script and its flags, for each row of the table
+    if "root" in config.forms:
+        variants[job["script"]] = [job["script"], *flags, *job.get("as_trl", [])]
+        if "as_trl" in job:
+            variants[f"{job['script']}, defaults"] = [job["script"], *flags]
+    if "standalone" in config.forms and job["script"] in _STANDALONE:
+        variants[f"standalone/{job['script']}"] = [f"standalone/{job['script']}", *flags]
     ours: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
     theirs = []
     for _ in range(config.repeats):
         for name, words in variants.items():
             with serving() as server:
-                ours[name].append(run_ours(job["script"], *words, *server))
+                ours[name].append(run_ours(*words, *server))
             if server:
                 print(f"  sending the weights took {ours[name][-1]['sending']:.0%} of our time", flush=True)
         if python and setting:
@@ -305,10 +326,13 @@ def main(config: Config) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config.pairs = config.pairs or example_pairs(Path(scratch, "pairs.jsonl"))
         for script in config.scripts:
+            if "root" not in config.forms and script not in _STANDALONE:
+                continue
             print(script, flush=True)
             job = make_job(script, config, Path(scratch))
             rows = Path(job["data"]).read_text().splitlines(keepends=True)[: job["steps"] * job["batch_size"]]
-            rows = list(map(as_labelled, rows, itertools.cycle([True, False]))) if script == "kto" else rows
+            if script == "kto":
+                rows = list(map(as_labelled, rows, itertools.cycle([True, False])))
             job["data"] = str(Path(scratch, f"{script}.jsonl"))  # both sides then train on the very same rows
             Path(job["data"]).write_text("".join(rows))
             lines.append(compare(job, config, _SETTINGS[script], limit))
