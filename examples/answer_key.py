@@ -498,7 +498,8 @@ class Script(NamedTuple):
 def identify(path: Path) -> Script | None:
     """Tell a script, and so any copy of it, by the call with which it names its run."""
     source = path.read_text("utf-8", "replace") if path.is_file() else ""
-    found = re.search(rf"""(begin|TrainingRun|common\.Run)\(\s*["']({"|".join(FLAGS)})["']""", source)
+    code = re.sub(r"#.*", "", source)  # a comment may stand between the call's bracket and the name
+    found = re.search(rf"""(begin|TrainingRun|common\.Run)\(\s*["']({"|".join(FLAGS)})["']""", code)
     if not found:
         return None
     return Script(algorithm=found[2], is_standalone=found[1] == "common.Run")
