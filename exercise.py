@@ -1,10 +1,10 @@
 """The exercises of docs/course: write one function of a real script, and have it checked.
 
-    python exercise.py start gae    # writes my_gae.py, which is ppo.py without the body of gae
+    python exercise.py start gae    # writes standalone/my_gae.py, which is standalone/ppo.py without the body of gae
     python exercise.py check gae    # compares your function with the real one
 
-A usual mistake is an edit to the real function, and yours gets its name if the two give the same results. So this file
-gives the answers away, as the scripts do.
+Each usual mistake is stored as an edit to the real function. If your function gives the same results as the edited one,
+the check names that mistake. So this file gives the answers away, as the scripts do.
 """
 
 import ast
@@ -25,14 +25,25 @@ from torch import Tensor
 from plainrlhf import SCRIPTS, cli
 from plainrlhf.console import UserError
 
-Name = Literal["sft-loss", "reward-loss", "group-advantages", "kl-reward", "dpo-loss", "gae", "clipped-loss"]
+Name = Literal[
+    "sft-loss",
+    "reward-loss",
+    "group-advantages",
+    "kl-reward",
+    "dpo-loss",
+    "token-values",
+    "gae",
+    "whitening",
+    "clipped-loss",
+    "value-loss",
+]
 Arguments = dict[str, Any]  # a list stands for a tensor, and `config` for the script's Config with those fields
 
 
 class Mistake(NamedTuple):
     advice: str
     right: str  # a piece of the real function
-    wrong: str  # and what takes its place
+    wrong: str  # the code that takes that piece's place
 
 
 class Draw:
@@ -55,12 +66,13 @@ class Draw:
 
 
 class Exercise(NamedTuple):
-    script: str
+    script: str  # its path without .py
     function: str
     task: str
-    cases: dict[str, Callable[[Draw], Arguments]]  # the plainest first
+    cases: dict[str, Callable[[Draw], Arguments]]  # by their titles, with the plainest case first
     mistakes: list[Mistake]
     trained: tuple[str, ...] = ()  # the arguments whose gradients have to be right too
+    outputs: tuple[str, ...] = ("result",)  # the names of what the function returns
 
 
 # The exercises
@@ -70,7 +82,7 @@ SIZES = [(2, 3), (5, 4), (4, 7)]  # rows and their greatest length
 
 def _scores(draw: Draw, wrong_by: float = 0) -> Arguments:
     rejected = draw.numbers(wrong_by - 3, wrong_by + 3)
-    return {"chosen": draw.numbers(), "rejected": rejected, "margin": None, "center_coefficient": 0.0}
+    return {"chosen": draw.numbers(), "rejected": rejected}
 
 
 def _groups(draw: Draw, first: list[float]) -> Arguments:
@@ -80,9 +92,12 @@ def _groups(draw: Draw, first: list[float]) -> Arguments:
 
 def _pairs(draw: Draw, wrong_by: float = 0) -> Arguments:
     logprobs: Arguments = {name: draw.numbers(-9, -1) for name in ("rejected", "ref_chosen", "ref_rejected")}
-    lengths = list(map(sum, draw.mask))
-    logprobs |= {"chosen": draw.numbers(-9 - wrong_by, -1 - wrong_by), "chosen_length": lengths}
-    return logprobs | {"rejected_length": lengths[::-1], "config": {"beta": draw.coefficient()}}
+    return logprobs | {"chosen": draw.numbers(-9 - wrong_by, -1 - wrong_by), "beta": draw.coefficient()}
+
+
+def _outputs(draw: Draw) -> Arguments:
+    prompt_length = draw.rows + 1
+    return {"outputs": [draw.numbers(count=prompt_length + draw.width) for _ in range(draw.rows)], "T": draw.width}
 
 
 def _episodes(draw: Draw, padding: float) -> Arguments:
@@ -92,7 +107,12 @@ def _episodes(draw: Draw, padding: float) -> Arguments:
 
 def _ratios(draw: Draw) -> Arguments:
     tables = {name: draw.table(-1, -1.6, -0.4) for name in ("logprobs", "old_logprobs")}
-    return tables | {"advantages": draw.table(0), "config": {"clip_range": draw.coefficient()}}
+    return tables | {"advantages": draw.table(0), "clip_range": draw.coefficient()}
+
+
+def _values(draw: Draw) -> Arguments:
+    tables = {name: draw.table(1, -1, 1) for name in ("values", "old_values", "returns")}
+    return tables | {"clip_range": draw.coefficient() + 0.005}  # so that no value lies exactly on the clip's edge
 
 
 _NONSENSE = "nonsense in the padding's values"
@@ -119,15 +139,15 @@ EXERCISES: dict[Name, Exercise] = {
         trained=("logprobs",),
     ),
     "reward-loss": Exercise(
-        "reward",
+        "standalone/reward",
         "reward_loss",
-        "Give each pair's Bradley-Terry loss. You may ignore margin and center_coefficient.",
+        "Give each pair's Bradley-Terry loss.",
         {"some pairs": _scores, "pairs that are ranked very wrongly": lambda draw: _scores(draw, 200)},
         [
             Mistake("The sign is wrong. The loss is minus the log-probability.", "-F.logsigmoid", "F.logsigmoid"),
-            Mistake("Chosen and rejected are swapped.", "= chosen - rejected", "= rejected - chosen"),
+            Mistake("Chosen and rejected are swapped.", "chosen - rejected", "rejected - chosen"),
             Mistake("The log is missing, so a very wrong pair would get no gradient.", "logsigmoid", "sigmoid"),
-            Mistake(_LOG_OF_SIGMOID, "logsigmoid(logits)", "sigmoid(logits).log()"),
+            Mistake(_LOG_OF_SIGMOID, "logsigmoid(chosen - rejected)", "sigmoid(chosen - rejected).log()"),
         ],
         trained=("chosen", "rejected"),
     ),
@@ -200,42 +220,60 @@ EXERCISES: dict[Name, Exercise] = {
         ],
     ),
     "dpo-loss": Exercise(
-        "dpo",
+        "standalone/dpo",
         "preference_loss",
-        "Give PairLoss(loss, chosen_reward, rejected_reward) for DPO with config.beta. You may ignore other flags.",
+        "Give the tuple (loss, chosen_reward, rejected_reward).",
         {"some pairs": _pairs, "pairs that are ranked very wrongly": lambda draw: _pairs(draw, 900)},
         [
-            Mistake("The sign is wrong. The loss is minus the log-probability.", "PairLoss(loss", "PairLoss(-loss"),
+            Mistake("The sign is wrong. The loss is minus the log-probability.", "return loss", "return -loss"),
             Mistake(
-                "Chosen and rejected are swapped.", "chosen_ratio - rejected_ratio", "rejected_ratio - chosen_ratio"
+                "Chosen and rejected are swapped.", "chosen_reward - rejected_reward", "rejected_reward - chosen_reward"
             ),
-            Mistake("The loss leaves out the reference.", "chosen_ratio - rejected_ratio", "chosen - rejected"),
             Mistake(
-                "The reference's log-probs have the wrong sign. The log of a ratio is a difference.",
-                "chosen - ref_chosen\n    rejected_ratio = rejected - ref_rejected",
-                "chosen + ref_chosen\n    rejected_ratio = rejected + ref_rejected",
+                "The loss leaves out the reference.", "chosen_reward - rejected_reward", "beta * (chosen - rejected)"
             ),
-            Mistake("Beta is missing inside the sigmoid.", "(config.beta * logits, ", "(logits, "),
+            Mistake("The reference has the wrong sign. The log of a ratio is a difference.", "- ref_", "+ ref_"),
             Mistake(
-                "You divide by the lengths. DPO compares whole answers, whose log-probs are sums.",
-                'config.loss in ("ipo", "simpo")',
-                "True",
+                "Beta is missing inside the sigmoid.",
+                "chosen_reward - rejected_reward",
+                "(chosen_reward - rejected_reward) / beta",
             ),
             Mistake(
                 "The implicit rewards lack beta.",
-                "config.beta * chosen_ratio, config.beta * rejected_ratio",
-                "chosen_ratio, rejected_ratio",
+                "chosen_reward, rejected_reward",
+                "chosen_reward / beta, rejected_reward / beta",
             ),
             Mistake(
                 _LOG_OF_SIGMOID,
-                "sigmoid_loss(config.beta * logits, config.label_smoothing)",
-                "-(config.beta * logits).sigmoid().log()",
+                "logsigmoid(chosen_reward - rejected_reward)",
+                "sigmoid(chosen_reward - rejected_reward).log()",
             ),
         ],
         trained=("chosen", "rejected"),
+        outputs=("loss", "chosen_reward", "rejected_reward"),
+    ),
+    "token-values": Exercise(
+        "standalone/ppo",
+        "shift",
+        "outputs has a column for each of the P prompt tokens and then for each of the T response tokens: what the "
+        "critic said once it had read that token. Give the T columns that are the response tokens' values.",
+        {"a prompt and a response": _outputs},
+        [
+            Mistake(
+                "Your value for a token has already read that token, so it would cancel the token's own merit. "
+                "Take the column before.",
+                "-T - 1 : -1",
+                "-T:",
+            ),
+            Mistake("You are one column too early. The first value has read the whole prompt.", "1 : -1", "2 : -2"),
+            Mistake("Those are the prompt's columns. The response is at the end.", "-T - 1 : -1", ":T"),
+            Mistake("You keep the prompt's columns too. Give only T columns.", "-T - 1 : -1", ":-1"),
+            Mistake("The first token's value is missing. It is read at the prompt's last token.", "T - 1 :", "T :"),
+            Mistake("The last column has read the whole response, and belongs to no token.", " : -1]", " :]"),
+        ],
     ),
     "gae": Exercise(
-        "ppo",
+        "standalone/ppo",
         "gae",
         "Give each token's advantage, (B, T). Where mask is false, values holds nonsense and the advantage is 0.",
         {"responses of unequal lengths": lambda draw: _episodes(draw, 0), _NONSENSE: lambda draw: _episodes(draw, 9)},
@@ -259,10 +297,33 @@ EXERCISES: dict[Name, Exercise] = {
             Mistake("Those are the returns. Take the values off them.", "return ", "return values * mask + "),
         ],
     ),
+    "whitening": Exercise(
+        "standalone/ppo",
+        "whiten",
+        "Take off the mean of the batch's real tokens, and divide by sqrt(their variance + 1e-8). The variance is the "
+        "mean squared distance from the mean. Where mask is false, values holds nonsense and the result is 0.",
+        {
+            "responses of unequal lengths": lambda draw: {"values": draw.table(9), "mask": draw.mask},
+            "values that are all equal": lambda draw: {"values": draw.table(9, 2.0, 2.0), "mask": draw.mask},
+        },
+        [
+            Mistake("The padding counts in your mean and variance. Take those of values[mask].", "[mask]", ""),
+            Mistake(
+                "You whiten each response on its own, so a good one no longer beats a bad one. Whiten the batch.",
+                "torch.var_mean(values[mask], correction=0)",
+                "torch.tensor([torch.var_mean(v[m], correction=0) for v, m in zip(values, mask)]).T[..., None]",
+            ),
+            Mistake("Your variance divides by n - 1, as torch's does by default. Pass correction=0.", "on=0", "on=1"),
+            Mistake("The mean is not taken off.", "(values - mean)", "values"),
+            Mistake("You divide by the variance. Divide by its square root.", "torch.rsqrt", "torch.reciprocal"),
+            Mistake("The result on the padding has to be 0. Multiply by the mask at the end.", ") * mask", ")"),
+            Mistake("Equal values give 0 / 0. Add 1e-8 to the variance.", " + 1e-8", ""),
+        ],
+    ),
     "clipped-loss": Exercise(
-        "ppo",
+        "standalone/ppo",
         "policy_loss",
-        'Give {"policy_loss": each token\'s clipped loss}, with config.clip_range. Other keys are only for the log.',
+        "Give each token's clipped loss, (B, T).",
         {"ratios below, inside and above the range": _ratios},
         [
             Mistake("The sign is wrong. The loss is minus the objective.", "torch.maximum", "-torch.maximum"),
@@ -282,6 +343,30 @@ EXERCISES: dict[Name, Exercise] = {
             ),
         ],
         trained=("logprobs",),
+    ),
+    "value-loss": Exercise(
+        "standalone/ppo",
+        "value_loss",
+        "Give half of each token's squared error, (B, T): that of the value or that of the value clipped to within "
+        "clip_range of the old one, whichever is worse.",
+        {"values near and far from the old ones": _values},
+        [
+            Mistake("The factor 0.5 is missing.", "0.5 * ", ""),
+            Mistake("You take the smaller of the two errors. Take the larger.", "maximum(", "minimum("),
+            Mistake("Nothing is clipped.", "(clipped - returns)", "(values - returns)"),
+            Mistake(
+                "You keep only the clipped error, so a value that has moved the wrong way could never come back.",
+                "(values - returns)",
+                "(clipped - returns)",
+            ),
+            Mistake(
+                "You clip around 1, as for a ratio. A value is clipped around its old value.",
+                "old_values - clip_range, old_values + clip_range",
+                "1 - clip_range, 1 + clip_range",
+            ),
+            Mistake("The critic's target is the return, and not its old value.", "- returns", "- old_values"),
+        ],
+        trained=("values",),
     ),
 }
 
@@ -309,9 +394,25 @@ def without_body(exercise: Exercise) -> str:
 
 
 def load(path: Path) -> ModuleType:
-    """From its text. Python's cache of bytecode would miss a quick edit of one sign."""
-    module = sys.modules["exercise_script"] = ModuleType("exercise_script")  # dataclasses look their module up
+    """Import a script with the common.py that lies beside it, since the root and standalone/ each have their own."""
+    own_common = path.with_name("common.py")
+    if not own_common.exists():
+        return execute(path)
+    earlier_common = sys.modules.get("common")
+    sys.modules["common"] = execute(own_common)
+    try:
+        return execute(path)
+    finally:
+        del sys.modules["common"]
+        if earlier_common:
+            sys.modules["common"] = earlier_common
+
+
+def execute(path: Path) -> ModuleType:
+    """Make a module from a file's text. Python's cache of bytecode would miss a quick edit of one sign."""
+    module = ModuleType(f"exercise_{path.stem}")
     module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # a dataclass looks its module up there
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
@@ -327,7 +428,7 @@ def with_mistakes(exercise: Exercise, script: ModuleType, mistakes: tuple[Mistak
 
 
 def results_of(function: Callable[..., Any], case: Arguments, exercise: Exercise, script: ModuleType) -> dict[str, Any]:
-    """What is compared, by its name in a message."""
+    """Call the function on a case. Gives its outputs, gradients and arguments, under the names that a report uses."""
     tensors = {name: torch.tensor(value) for name, value in case.items() if isinstance(value, list)}
     config = {"config": script.Config(**case["config"])} if "config" in case else {}
     for name in exercise.trained:
@@ -335,19 +436,15 @@ def results_of(function: Callable[..., Any], case: Arguments, exercise: Exercise
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
     given = function(**case | copies | config)
 
-    if isinstance(given, dict):
-        results = {"policy_loss": given.get("policy_loss")}
-    elif isinstance(given, tuple):
-        results = dict(zip(getattr(given, "_fields", ["result"]), given, strict=False))
-    else:
-        results = {"result": given}
+    outputs = given if isinstance(given, tuple) else (given,)
+    results = dict(zip(exercise.outputs, outputs, strict=False))
     loss = next(iter(results.values()), None)
     if exercise.trained and isinstance(loss, Tensor) and loss.requires_grad:
         loss.sum().backward()
-        for name in exercise.trained:  # a 0 is padding, whose gradient reaches no weight
+        for name in exercise.trained:  # an argument is 0 on padding, where its gradient reaches no weight
             gradient = tensors[name].grad
             results[f"gradient for {name}"] = None if gradient is None else gradient * (tensors[name] != 0)
-    return results | {f"{name} after the call": copy for name, copy in copies.items()}  # the caller still needs them
+    return results | {f"{name} after the call": copy for name, copy in copies.items()}
 
 
 def first_difference(results: dict[str, Any], expected: dict[str, Tensor]) -> str | None:
@@ -371,7 +468,7 @@ def diagnose(results: dict[str, Any], case: Arguments, exercise: Exercise, scrip
 
 
 def faults_of(function: Callable[..., Any], exercise: Exercise) -> list[str]:
-    """The lines of a report on the first case that it gets wrong. None if it is right."""
+    """The lines of a report on the first case that the function gets wrong. It is empty if all are right."""
     script = load(SCRIPTS / f"{exercise.script}.py")
     for (title, make), size in itertools.product(exercise.cases.items(), SIZES):
         case = make(Draw(*size))
@@ -385,23 +482,27 @@ def faults_of(function: Callable[..., Any], exercise: Exercise) -> list[str]:
             return [*lines, "You change an argument in place, and the caller still needs it."]
         if part.startswith("gradient"):
             return [*lines, "The values are right. Did a detach(), an item() or a new tensor cut off the gradient?"]
-        return lines + (diagnose(results, case, exercise, script) or [_BOOTSTRAPS] * (title == _NONSENSE))
+        advice = diagnose(results, case, exercise, script)
+        if not advice and title == _NONSENSE:
+            advice = [_BOOTSTRAPS]
+        return lines + advice
     return []
 
 
 def file_for(name: Name) -> Path:
-    return Path(f"my_{name.replace('-', '_')}.py")
+    """The copy of a standalone script goes into standalone/, where it finds the right common.py."""
+    return Path(EXERCISES[name].script).with_name(f"my_{name.replace('-', '_')}.py")
 
 
 def start(name: Name, /, file: Path | None = None) -> None:
     """Write a copy of a script without the body of one function.
 
     Args:
-        file: Where to write it. By default my_NAME.py.
+        file: Where to write it. By default my_NAME.py, which for a standalone script is in standalone/.
     """
     exercise = EXERCISES[name]
     file = file or file_for(name)
-    cli.copy_script(exercise.script, file)  # which never overwrites
+    cli.copy_script(exercise.script, file)  # it ends with an error if the file exists
     file.write_text(without_body(exercise), "utf-8")
     print(f"wrote {file}. Write the body of {exercise.function}, at YOUR TURN.\n{exercise.task}")
 
@@ -410,7 +511,7 @@ def check(name: Name, /, file: Path | None = None) -> None:
     """Compare your function with the real one. The exit status is 1 if they differ.
 
     Args:
-        file: Your copy. By default my_NAME.py.
+        file: Your copy. By default the file that `start` writes.
     """
     exercise = EXERCISES[name]
     file = file or file_for(name)

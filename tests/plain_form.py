@@ -33,9 +33,9 @@ def arguments(script, **flags):
     return kit.arguments(script, save_every=None, **flags)
 
 
-def train(script, **flags):
-    """Run a standalone script in this process, and give its metrics."""
-    module = load(script)
+def train(script, module=None, **flags):
+    """Run a standalone script, or a module that is a copy of it, in this process. Gives its metrics."""
+    module = module or load(script)
     config = tyro.cli(module.Config, args=arguments(script, **flags))
     module.main(config)
     metrics = Path(config.output.output_dir, "metrics.jsonl")

@@ -6,11 +6,13 @@ import textwrap
 from pathlib import Path
 
 import kit
+import plain_form
 import pytest
 
 import exercise
 from plainrlhf import cli, console
 
+GAE = "standalone/my_gae.py"
 # Written from the lessons' equations, and not from the scripts.
 ANSWERS = {
     "sft-loss": "return torch.stack([-row.sum() for row in logprobs]) / batch_tokens",
@@ -22,8 +24,17 @@ ANSWERS = {
         is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
         return is_last * scores[:, None] - kl_coef * kl.where(mask, 0)""",
     "dpo-loss": """
-        good, bad = config.beta * (chosen - ref_chosen), config.beta * (rejected - ref_rejected)
-        return PairLoss(F.softplus(bad - good), good, bad)""",
+        good, bad = beta * (chosen - ref_chosen), beta * (rejected - ref_rejected)
+        return F.softplus(bad - good), good, bad""",
+    "token-values": """
+        prompt_length = outputs.shape[1] - T
+        return torch.stack([outputs[:, prompt_length + t - 1] for t in range(T)], dim=1)""",
+    "whitening": """
+        centred = (values - (values * mask).sum() / mask.sum()) * mask
+        return centred / (centred.square().sum() / mask.sum() + 1e-8).sqrt()""",
+    "value-loss": """
+        near = old_values + (values - old_values).clip(-clip_range, clip_range)
+        return torch.max((returns - values).square(), (returns - near).square()) / 2""",
     "gae": """
         values = values * mask
         deltas = rewards + gamma * values.roll(-1, 1).index_fill(1, torch.tensor(mask.shape[1] - 1), 0) - values
@@ -31,8 +42,8 @@ ANSWERS = {
         return torch.stack([deltas[:, t:] @ weights[: len(weights) - t] for t in range(len(weights))], 1)""",
     "clipped-loss": """
         ratio = logprobs.exp() / old_logprobs.exp()
-        clipped = ratio.clip(1 - config.clip_range, 1 + config.clip_range)
-        return {"policy_loss": -torch.min(ratio * advantages, clipped * advantages)}""",
+        clipped = ratio.clip(1 - clip_range, 1 + clip_range)
+        return -torch.min(ratio * advantages, clipped * advantages)""",
 }
 
 
@@ -54,16 +65,22 @@ def report(name, capsys):
 
 @pytest.mark.parametrize("name", exercise.EXERCISES)
 def test_a_right_answer_passes_and_trains_as_the_script_does(name, capsys):
-    script = exercise.EXERCISES[name].script
-    answer(name, file=Path(f"{script}_student.py"))
-    exercise.check(name, Path(f"{script}_student.py"))
+    path = Path(exercise.EXERCISES[name].script)
+    script, file = path.name, Path(f"{path.name}_student.py")
+    answer(name, file=file)
+    exercise.check(name, file)
     assert capsys.readouterr().out.splitlines()[-1].startswith("Right.")
 
     sys.modules.pop(f"{script}_student", None)
     with kit.gradients() as seen:
-        kit.train(script, max_steps=1, output_dir="real")
-        kit.train(f"{script}_student", max_steps=1, model=kit.tiny())
-    assert (seen[0] - seen[len(seen) // 2]).norm() < 1e-3 * seen[0].norm()
+        if path.parent.name == "standalone":
+            plain_form.train(script, max_steps=1, output_dir="real")
+            plain_form.train(script, exercise.load(file), max_steps=1)
+        else:
+            kit.train(script, max_steps=1, output_dir="real")
+            kit.train(f"{script}_student", max_steps=1, model=kit.tiny())
+    real, students = seen[len(seen) // 2 - 1], seen[-1]
+    assert (real - students).norm() < 1e-3 * real.norm()
 
 
 @pytest.mark.parametrize("name", exercise.EXERCISES)
@@ -107,7 +124,11 @@ def test_each_usual_mistake_still_applies_and_gets_its_own_advice(name):
         ("group-advantages", [("group.nanmean()", "rewards.nanmean()")], ["whole batch's mean"]),
         ("clipped-loss", [("-torch.min", "torch.min")], ["sign is wrong"]),
         ("clipped-loss", [("-torch.min", "-torch.max")], ["the better of the two"]),
-        ("clipped-loss", [('{"policy_loss": ', "("), ("}", ")")], ["the policy_loss should be"]),
+        ("token-values", [("t - 1", "t")], ["already read that token"]),
+        ("whitening", [("mask.sum() + 1e-8", "(mask.sum() - 1) + 1e-8")], ["n - 1"]),
+        ("whitening", [(" + 1e-8", "")], ["0 / 0"]),
+        ("value-loss", [("torch.max", "torch.min"), (" / 2", "")], ["0.5 is missing", "Take the larger"]),
+        ("value-loss", [("returns - values", "returns - values.detach()")], ["gradient for values"]),
     ],
 )
 def test_a_students_own_mistake_is_named(name, replacements, expected, capsys):
@@ -124,19 +145,27 @@ def test_the_paddings_gradient_has_no_say(capsys):
 
 def test_a_file_from_a_windows_editor_is_checked_alike(capsys):
     answer("gae")
-    Path("my_gae.py").write_text(Path("my_gae.py").read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    Path(GAE).write_text(Path(GAE).read_text("utf-8"), "utf-8-sig", newline="\r\n")
     exercise.check("gae")
     assert "Right." in capsys.readouterr().out
 
 
 def test_work_is_never_overwritten_and_a_wrong_file_is_named(monkeypatch, capsys):
     answer("gae")
-    work = Path("my_gae.py").read_bytes()
-    for words, message in [("start gae", "cannot write my_gae.py"), ("check dpo-loss", "there is no my_dpo_loss.py")]:
+    work = Path(GAE).read_bytes()
+    for words, message in [("start gae", f"cannot write {GAE}"), ("check sft-loss", "there is no my_sft_loss.py")]:
         monkeypatch.setattr(sys, "argv", ["plainrlhf", "exercise", *words.split()])
         with pytest.raises(SystemExit, match="2"):
             cli.main()
         assert message in capsys.readouterr().err
-    assert Path("my_gae.py").read_bytes() == work
+    assert Path(GAE).read_bytes() == work
     with pytest.raises(console.UserError, match="has no function preference_loss"):
-        exercise.check("dpo-loss", Path("my_gae.py"))
+        exercise.check("dpo-loss", Path(GAE))
+
+
+def test_a_standalone_copy_beside_the_roots_common_is_warned_of(capsys):
+    exercise.start("sft-loss")
+    exercise.start("gae")
+    assert not capsys.readouterr().err
+    exercise.start("gae", Path("mine.py"))
+    assert "common.py is another file" in capsys.readouterr().err
