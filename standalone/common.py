@@ -45,6 +45,11 @@ def check_numbers(config: Any, above_zero: list[str]) -> None:
             fail(f"--{name.replace('_', '-')} cannot be {value}.")
 
 
+def check_finite(grad_norm: float) -> None:
+    if not math.isfinite(grad_norm):
+        fail(f"The gradient's norm is {grad_norm}, so the run has diverged and saves nothing. Lower --learning-rate.")
+
+
 # Padding and collation
 
 

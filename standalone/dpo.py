@@ -253,10 +253,10 @@ def main(config: Config) -> None:
             results.append(result)
         common.sum_gradients(weights, accelerator)
 
-        # 2. Update. A gradient that has overflowed would ruin the weights.
+        # 2. Update.
         grad_norm = torch.nn.utils.clip_grad_norm_(weights, config.max_grad_norm or math.inf).item()
-        if math.isfinite(grad_norm):
-            optimizer.step()
+        common.check_finite(grad_norm)
+        optimizer.step()
 
         # 3. Log and evaluate.
         run.log(step, common.mean_metrics(results, len(pairs)) | {"grad_norm": grad_norm})

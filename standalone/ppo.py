@@ -416,6 +416,18 @@ def decode(models: Models, prompt: Prompt, response: list[int]) -> str | common.
     return text_of(prompt.ids + words)[len(text_of(prompt.ids)) :]  # decoded alone, it could lose its first space
 
 
+def check_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """`decode` would run reasoning and answer together if the template opens the one, or marks it by special tokens."""
+    question = {"role": "user", "content": "Question"}
+    answer = {"role": "assistant", "content": "Answer", "thinking": "Thought", "reasoning_content": "Thought"}
+    prompt_text = tokenizer.apply_chat_template([question], add_generation_prompt=True, tokenize=False)
+    whole_text = tokenizer.apply_chat_template([question, answer], enable_thinking=True, tokenize=False)
+    separator = whole_text.partition("Thought")[2].partition("Answer")[0]
+    is_special = any(token in separator for token in common.special_tokens(tokenizer).values())
+    if is_special or prompt_text.rstrip().endswith("<think>"):
+        common.fail(f"A reward could not tell this chat template's reasoning from its answer. {common.ROOT_SCRIPT}")
+
+
 def score(
     models: Models, reward: Reward, prompts: list[Prompt], responses: list[list[int]], config: Config
 ) -> list[float]:
@@ -508,8 +520,8 @@ def update(
             common.sum_gradients(weights, accelerator)
 
             grad_norm = nn.utils.clip_grad_norm_(weights, config.max_grad_norm or math.inf).item()
-            if math.isfinite(grad_norm):  # a gradient that has overflowed would ruin the weights
-                optimizer.step()
+            common.check_finite(grad_norm)
+            optimizer.step()
             optimizer.zero_grad()
             history.append(common.mean_metrics(results, token_count) | {"grad_norm": grad_norm})
     return {name: sum(metrics[name] for metrics in history) / len(history) for name in history[0]}
@@ -564,6 +576,8 @@ def main(config: Config) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     data = common.load_data(config.dataset, config.eval_dataset, ["prompt"], tokenizer)
+    if data.is_chat:
+        check_template(tokenizer)
     reward = load_reward(config, data.is_chat, accelerator)
 
     # The weights are fp32, because bf16 would round small updates away. The models come in eval mode and stay in it:

@@ -19,6 +19,7 @@ import plain_form
 import pytest
 import torch
 import transformers
+import trl
 import tyro
 from plain_form import FOLDER, NAMES, load, train
 
@@ -115,10 +116,11 @@ def test_micro_batches_and_their_padding_change_no_gradient(script):
     plain_form.assert_same_steps(alone, plain_form.steps_of(train, script, **flags, micro_batch_tokens=9999))
 
 
-def test_a_gradient_that_is_not_finite_is_never_applied(monkeypatch):
-    monkeypatch.setattr(load("dpo"), "token_logprobs", lambda logits, token_ids: logits[..., 0] * math.nan)
-    train("dpo")
-    assert kit.same_weights("run", kit.tiny())
+@pytest.mark.parametrize("script", NAMES)
+def test_a_run_that_diverges_ends_and_saves_no_model(capsys, script):
+    with plain_form.answering():
+        assert "Lower --learning-rate" in refusal(capsys, script, learning_rate=1e30, max_steps=4)
+    assert not Path("run/model.safetensors").exists()
 
 
 def test_epochs_see_every_row_once_and_ppo_gets_full_batches():
@@ -190,6 +192,20 @@ def test_a_response_ends_with_its_turn_and_the_saved_policy_does_too(monkeypatch
     assert call["completions"] == [[{"role": "assistant", "content": text}] for text in ("a", "aa")]
     assert kit.stock("run").generation_config.eos_token_id == [0, turn_end]
     assert kit.weights("run").keys() == kit.weights(kit.tiny()).keys()  # the policy alone
+
+
+@pytest.mark.parametrize(
+    ("family", "is_refused"),
+    [("gptoss", True), ("gemma4_v10", True), ("qwen3_5_think", True), ("qwen3", False), ("qwen2_5", False)],
+)
+def test_ppo_refuses_a_template_whose_reasoning_it_would_run_into_the_answer(capsys, family, is_refused):
+    template = (Path(trl.__file__).with_name("chat_templates") / f"{family}.jinja").read_text("utf-8")
+    specials = tuple(sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", template))))
+    flags = {"model": kit.tiny(template=template, specials=specials, bos="<s>"), "dataset": kit.CHATS[:4]}
+    if is_refused:
+        assert "reasoning from its answer" in refusal(capsys, "ppo", **flags)
+    else:
+        assert train("ppo", **flags, max_steps=1)
 
 
 def test_a_constant_added_to_every_score_changes_nothing():
