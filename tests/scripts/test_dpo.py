@@ -31,12 +31,12 @@ def test_a_rounding_error_does_not_break_a_tie(margin, accuracy, monkeypatch):
     assert dpo.forward(None, {pair.key: [0.0] * 3}, [pair], 1, dpo.Config())["accuracy"].item() == accuracy
 
 
-@pytest.mark.parametrize("loss", ["sigmoid", "ipo", "hinge"])
+@pytest.mark.parametrize("loss", ["sigmoid", "sigmoid_norm", "ipo", "hinge"])
 def test_losses_equal_trl(loss):
     folder, rows = kit.tiny("qwen2"), kit.PAIRS[:4]
     ours = [line["loss"] for line in kit.train("dpo", model=folder, dataset=rows, loss=loss, max_steps=4)]
     assert ours == pytest.approx(kit.trl_losses("DPO", kit.stock(folder), folder, rows, loss_type=loss), abs=1e-4)
-    assert ours[-1] < ours[0] - 0.1
+    assert ours[-1] < ours[0] - (0.01 if loss == "sigmoid_norm" else 0.1)  # a mean over tokens moves less
     assert loss != "sigmoid" or ours[0] == pytest.approx(math.log(2), abs=1e-6)
 
 

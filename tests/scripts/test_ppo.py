@@ -4,7 +4,9 @@ import math
 import shutil
 from pathlib import Path
 
+import accelerate
 import kit
+import plain_form
 import pytest
 import torch
 
@@ -20,7 +22,11 @@ def mask_of(*lengths):
     return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
 
 
-def test_gae_on_paper_for_eos_first_eos_later_and_no_eos():
+BOTH_FORMS = pytest.mark.parametrize("ppo", [ppo, plain_form.load("ppo")], ids=["root", "standalone"])
+
+
+@BOTH_FORMS
+def test_gae_on_paper_for_eos_first_eos_later_and_no_eos(ppo):
     mask = mask_of(1, 2, 3)
     values = torch.tensor([[0.5, 99, 99], [0.5, 1.0, 99], [0.5, 1.0, 2.0]])
     rewards = ppo.token_rewards(torch.tensor([1.0, 2.0, 3.0]), torch.full((3, 3), 2.0), mask, kl_coef=0.1)
@@ -29,7 +35,8 @@ def test_gae_on_paper_for_eos_first_eos_later_and_no_eos():
     torch.testing.assert_close(ppo.gae(rewards, values, mask, gamma=0.9, gae_lambda=0.5), torch.tensor(expected))
 
 
-def test_whitening_ignores_padding():
+@BOTH_FORMS
+def test_whitening_ignores_padding(ppo):
     whitened = ppo.whiten(torch.tensor([[1.0, 500.0], [3.0, -500.0]]), torch.tensor([[True, False]] * 2))
     torch.testing.assert_close(whitened, torch.tensor([[-1.0, 0.0], [1.0, 0.0]]))
 
@@ -58,6 +65,7 @@ def test_the_kl_coefficient_adapts_only_with_a_target():
 
 @pytest.mark.parametrize(("pad_id", "entropy_coef"), [(0, 0), (7, 0.2)])
 def test_an_update_equals_a_naive_one(pad_id, entropy_coef, monkeypatch):
+    """The naive one is that of standalone/ppo.py, on stock models."""
     monkeypatch.setattr(common, "collate", functools.partial(common.collate, pad_id=pad_id))
     policy_folder, critic_folder = kit.tiny("gpt2"), kit.tiny("gpt2", labels=1)
     flags = {"ppo_epochs": 1, "num_minibatches": 1, "max_grad_norm": 0, "temperature": 0.7, "kl_coef": 0.3}
@@ -70,24 +78,23 @@ def test_an_update_equals_a_naive_one(pad_id, entropy_coef, monkeypatch):
     with kit.gradients() as seen:
         metrics = ppo.update(learner, QUERIES, RESPONSES, SCORES, config)
 
-    logprobs, values, advantages, kls = [], [], [], []
-    for query, response, score in zip(QUERIES, RESPONSES, SCORES, strict=True):
-        logprobs.append(kit.naive_logprobs(policy, query, response, 0.7))
-        states = critic.transformer(torch.tensor([query + response])).last_hidden_state
-        values.append(critic.score(states)[0, len(query) - 1 : -1, 0])
-        kls.append((logprobs[-1] - kit.naive_logprobs(reference, query, response, 0.7)).tolist())
-        rewards = [-0.3 * kl - entropy_coef * own for kl, own in zip(kls[-1], logprobs[-1].tolist(), strict=True)]
-        rewards[-1] += score
-        value = values[-1].tolist() + [0]
-        deltas = [reward + value[t + 1] - value[t] for t, reward in enumerate(rewards)]
-        advantages += [sum(0.95**k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
-    logprobs, values, advantages = torch.cat(logprobs), torch.cat(values), torch.tensor(advantages)
-    value_loss = 0.5 * ((values - (values.detach() + advantages)) ** 2).mean()
-    whitened = (advantages - advantages.mean()) / advantages.std(correction=0)
-    (-(whitened * logprobs).mean() + 0.1 * value_loss).backward()
-    torch.testing.assert_close(seen[0], kit.flat_gradient(policy, critic), atol=1e-4, rtol=0)
-    assert metrics["value_loss"] == pytest.approx(value_loss.item(), abs=1e-5)
-    assert metrics["kl"] == pytest.approx(sum(map(sum, kls)) / 3, abs=1e-5)
+    plain = plain_form.load("ppo")
+    if entropy_coef:  # it has no entropy bonus, but the bonus is a reward like the KL's: -entropy_coef * log pi
+        logprobs = [kit.naive_logprobs(policy, *episode, 0.7) for episode in zip(QUERIES, RESPONSES, strict=True)]
+        bonus = -entropy_coef * torch.nn.utils.rnn.pad_sequence(logprobs, batch_first=True).detach()
+        token_rewards = plain.token_rewards
+        monkeypatch.setattr(plain, "token_rewards", lambda *arguments: token_rewards(*arguments) + bonus)
+    del flags["entropy_coef"]
+    plain_config = plain.Config("unused", **flags)
+    models = plain.Models(policy, reference, critic, None, [0], accelerate.Accelerator(cpu=True))
+    episodes = list(map(plain.Tokens, QUERIES, RESPONSES))
+    experience = plain.estimate_advantages(models, episodes, torch.tensor(SCORES), plain_config)
+    optimizer = torch.optim.SGD([*policy.parameters(), *critic.parameters()])
+    with kit.gradients() as expected:
+        losses = plain.update(models, optimizer, experience, torch.Generator(), plain_config)
+    torch.testing.assert_close(seen[0], expected[0], atol=1e-4, rtol=0)
+    assert metrics["value_loss"] == pytest.approx(losses["value_loss"], abs=1e-5)
+    assert metrics["kl"] == pytest.approx(experience.kl.sum().item() / 3, abs=1e-5)
 
 
 @pytest.mark.parametrize(
