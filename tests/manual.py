@@ -61,5 +61,11 @@ def stand_in_for_the_world(block):
     for name in re.findall(r"[ =](\w+\.jsonl)", block):
         kit.write_rows(next((rows for part, rows in _FILES.items() if part in name), PAIRS), name)
     for name in re.findall(r"answer_key\.py (\w+\.py)", block):
-        shutil.copy(kit.ROOT / ("grpo.py" if name == "mine.py" else name), name)
+        if name == "online_dpo.py":
+            script, replacements = kit.worked_edits()["online_dpo"]
+            Path(kit.edited(script, "online", *replacements) + ".py").rename(name)
+        else:
+            shutil.copy(kit.ROOT / ("grpo.py" if name == "mine.py" else name), name)
+    if "standalone/" in block:  # a copy, since the exercises write into it
+        shutil.copytree(kit.ROOT / "standalone", "standalone", ignore=shutil.ignore_patterns("my_*"))
     Path("code.csv").write_text("prompt,chosen,rejected\nx =, (1),(1\n")

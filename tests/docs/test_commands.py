@@ -36,7 +36,7 @@ BLOCKS = {
 BLOCKS["course"] = "".join(block for page in _LESSONS for block in blocks(page, "sh"))  # a lesson uses earlier runs
 # These are as short as the runs can be. A later flag wins.
 _SHORTER = {
-    "speed.py": "--scripts distill --repeats 1 --steps 1 --peer-setting 0",
+    "speed.py": "--forms root --scripts distill --repeats 1 --steps 1 --peer-setting 0",
     "gpu.py": "--scripts sft --sizes tiny",
     "frontier.py": "--short",
     "reasoning.py": "--train-size 8 --test-size 2",
@@ -57,8 +57,15 @@ def run_python(words):
     if words[0] == "-c":
         sys.argv.pop(1)
         exec(words[1], {})
+    elif path.parent.name == "standalone" or path.name == "keep_critic.py":  # they import another common.py than ours
+        assert subprocess.call([sys.executable, *words, "--max-steps", "1"]) == 0
+        print(f"{path} has run")
     else:
-        runpy.run_path(str(path if path.exists() else kit.ROOT / path), run_name="__main__")
+        try:
+            runpy.run_path(str(path if path.exists() else kit.ROOT / path), run_name="__main__")
+        except SystemExit as end:
+            if (path.name, end.code) != ("answer_key.py", 1):  # a run of one step is graded, and fails
+                raise
 
 
 def run_line(line):

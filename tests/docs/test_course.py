@@ -1,22 +1,23 @@
 """What the course builds by hand is what the scripts do, its reward is hacked, and the notebook runs."""
 
+import re
 import sys
 from pathlib import Path
 
 import kit
 import nbclient
 import nbformat
+import plain_form
 import pytest
 import torch
 import transformers
-from manual import stand_in_for_the_world
+from manual import PAGES, stand_in_for_the_world
 
-from plainrlhf.examples import dpo_by_hand, grpo_by_hand, reward_hacking
+from plainrlhf.examples import grpo_by_hand, reward_hacking
 
 
-@pytest.mark.parametrize("module", [dpo_by_hand, grpo_by_hand])
-def test_a_build_by_hand_needs_only_torch_and_transformers(module):
-    lines = Path(module.__file__).read_text().splitlines()
+def test_the_build_by_hand_needs_only_torch_and_transformers():
+    lines = Path(grpo_by_hand.__file__).read_text().splitlines()
     imported = {line.split()[1].split(".")[0] for line in lines if line.strip().startswith(("import ", "from "))}
     assert imported == {"torch", "transformers"}
 
@@ -27,17 +28,20 @@ def assert_same_steps(by_hand, of_script):
         assert ours.norm() > 0.01 and (ours - theirs).norm() < 1e-3 * ours.norm()
 
 
-def test_dpo_by_hand_has_the_gradients_of_the_script(monkeypatch):
-    model = kit.tiny("gpt2", template=None)
-    monkeypatch.setattr(dpo_by_hand, "MODEL", model)
-    monkeypatch.setattr(dpo_by_hand, "LEARNING_RATE", 1e-3)  # so that the policy leaves the reference
-    with kit.gradients() as by_hand:
-        dpo_by_hand.main(steps=3)
+def test_the_worked_example_of_gae_is_what_the_script_computes():
+    ppo, lesson = plain_form.load("ppo"), PAGES["course/6-ppo-grpo.md"]
 
-    rows = [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in dpo_by_hand.PAIRS]
-    with kit.gradients() as of_script:
-        kit.train("dpo", model=model, dataset=rows, batch_size=len(rows), max_steps=3, lr_schedule="constant")
-    assert_same_steps(by_hand, of_script)
+    def row(title):
+        (cells,) = re.findall(rf"^\| {title}[^|]*\| (.*) \|$", lesson, re.MULTILINE)
+        return torch.tensor([[float(cell.replace("−", "-")) for cell in cells.split(" | ")]])
+
+    mask, values = torch.ones(1, 3, dtype=torch.bool), row("Value")
+    rewards = ppo.token_rewards(torch.tensor([1.0]), torch.ones(1, 3), mask, kl_coef=0.1)
+    torch.testing.assert_close(row("Reward"), rewards)
+    torch.testing.assert_close(row("Surprise"), ppo.gae(rewards, values, mask, 1, 0))
+    torch.testing.assert_close(row("Advantage with λ = 0.5"), ppo.gae(rewards, values, mask, 1, 0.5))
+    torch.testing.assert_close(row("Advantage with λ = 1"), ppo.gae(rewards, values, mask, 1, 1))
+    torch.testing.assert_close(row("Return"), ppo.gae(rewards, values, mask, 1, 1) + values)
 
 
 def test_the_group_policy_gradient_by_hand_is_that_of_the_script(monkeypatch):

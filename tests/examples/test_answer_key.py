@@ -59,6 +59,11 @@ def test_online_dpo_does_so_on_prompts():
     assert 0.87 < share("dpo", kit.edited(script, "online", *replacements), is_online=True) <= 1
 
 
+def test_ppo_with_the_exact_kl_does_so():
+    script, replacements = kit.worked_edits()["the_exact_kl"]
+    assert 0.87 < share("ppo", kit.edited(script, "exact", *replacements)) <= 1
+
+
 def test_the_key_grades_the_path_that_people_run():
     assert "--plain-kernels" not in answer_key.prepare(answer_key.Table("grpo", "letters"), Path("key"), seed=0)
 
