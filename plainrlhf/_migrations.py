@@ -30,7 +30,16 @@ def _from_f6cdbe5(record: Json) -> Json:
     if flags.get("value_model") and flags.get("value_learning_rate") is None:
         flags["value_learning_rate"] = flags["learning_rate"]
         automatic.append("value_learning_rate")
-    return record | {"flags": flags, "automatic": automatic}
+    return record | {"flags": flags, "automatic": automatic, "row_kind": _row_kind(record)}
+
+
+def _row_kind(record: Json) -> str:
+    """What the run read its rows as. sft.py's texts count as pairs here, since it took the same example files."""
+    if record["algorithm"] == "agent":
+        return "tasks"
+    if record["algorithm"] in ("ppo", "grpo") or record["flags"].get("answers") == "student":
+        return "prompts"
+    return "pairs"
 
 
 def _absent_from_command(record: Json, *names: str) -> list[str]:

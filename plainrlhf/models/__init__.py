@@ -13,11 +13,11 @@ they are a few numbers a token, and the scripts need no devices.
 from plainrlhf.models._drawing import Reshape, Sampling, nucleus
 from plainrlhf.models._fast_sampler import KVCache
 from plainrlhf.models._flags import Flags
-from plainrlhf.models._loading import BASE_FILE
 from plainrlhf.models._lora import trained_rows
 from plainrlhf.models._memory_plan import Plan
 from plainrlhf.models._merging import merged, stands_alone
 from plainrlhf.models._model import Model
+from plainrlhf.models._origin import Origin, check_base
 from plainrlhf.models._policy import Policy
 from plainrlhf.models._roles import (
     check_teacher,
@@ -45,4 +45,5 @@ from plainrlhf.models._sampling import (
     tail_kl,
 )
 from plainrlhf.models._scorer import Scorer
-from plainrlhf.models._vllm import Server, ServerFlags, server_command
+from plainrlhf.models._vllm import Server
+from plainrlhf.models._vllm_setup import ServerFlags, server_command

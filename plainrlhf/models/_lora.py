@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from plainrlhf import data
+from plainrlhf import console, data
 from plainrlhf.console import UserError
 from plainrlhf.models._flags import Flags
 
@@ -25,6 +26,15 @@ _Rows = list[int] | dict[str, list[int]] | None  # for all embedding layers, or 
 HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|pooler|classification_head)\.")
 _UNTRAINED = 0.06  # in SmolLM2, chat tokens are 0.03 from another row before training, and 0.14 or more after
 _PREFIX = "base_model.model."  # of a weight's name in an adapter's file
+_LANGUAGE_HEAD = re.compile(re.escape(_PREFIX) + r"(lm_head|embed_out)\.")
+# When peft saves a whole layer, it writes its wrapper's own state too. The adapter's other tensors repeat what is used.
+_WRAPPER_STATE = re.compile(r"\.(original_module|modules_to_save|token_adapter)\.")
+# These kinds need peft's own forward pass or a loss of their own, and our passes go straight to the model's layers.
+_KINDS_NOT_APPLIED = {
+    "alora_invocation_tokens": "an activated LoRA",
+    "arrow_config": "an Arrow",
+    "monteclora_config": "a MonteCLoRA",
+}
 
 
 def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data.Tokenizer) -> PeftModel:
@@ -46,37 +56,77 @@ def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data
         target_parameters=sorted(experts) or None,
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2's
     )
-    return _wrapped(model, config, _unseen_ids(model, flags, tokenizer))
+    return _wrapped(model, config, unseen_ids(model, flags, tokenizer))
 
 
-def saved_adapter(
-    model: PreTrainedModel, adapter: str, task: str, flags: Flags, tokenizer: data.Tokenizer, frozen: bool
-) -> tuple[PeftModel, list[str]]:
-    """Also gives the names of the weights that came with it."""
+def saved_config(adapter: str, task: str) -> LoraConfig:
+    """The config of a saved adapter, made ready for training as `task`."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(adapter)
     if not isinstance(config, peft.LoraConfig) or (task == "CAUSAL_LM" and config.task_type == "SEQ_CLS"):
         raise UserError(f"{adapter} is not a LoRA adapter of a language model.")
-    is_main_model = not frozen and adapter in (flags.model, str(Path(flags.model).resolve()))
-    has_other_shape = flags.lora_rank not in (0, config.r) or flags.lora_alpha not in (None, config.lora_alpha)
-    if is_main_model and (has_other_shape or flags.lora_targets):
-        raise UserError(f"--model is an adapter of rank {config.r}. Drop the --lora- flags.")
+    for setting, kind in _KINDS_NOT_APPLIED.items():
+        if getattr(config, setting, None):
+            raise UserError(f"{adapter} is {kind} adapter ({setting}), which these scripts cannot apply.")
     config.task_type = task
     config.inference_mode = False
+    return config
+
+
+def refuse_other_shape(config: LoraConfig, flags: Flags) -> None:
+    """A saved adapter keeps its rank, its alpha and its layers, so flags that ask for others are a mistake."""
+    has_other_rank = flags.lora_rank not in (0, config.r)
+    has_other_alpha = flags.lora_alpha not in (None, config.lora_alpha)
+    if has_other_rank or has_other_alpha or flags.lora_targets:
+        raise UserError(f"--model is an adapter of rank {config.r}. Drop the --lora- flags.")
+
+
+def saved_adapter(
+    model: PreTrainedModel, adapter: str, config: LoraConfig, unseen_ids: list[int]
+) -> tuple[PeftModel, list[str]]:
+    """The model with a saved adapter on it, and the names of the tensors in the adapter's file."""
+    import peft
+
     if isinstance(config.target_modules, set | list):
         config.target_modules = _adaptable(model, sorted(config.target_modules))
-
     saved = _renamed(peft.load_peft_weights(adapter, device="cpu"), model)
-    has_own_embeddings = _load_embeddings(model, saved, config)
-    model = _wrapped(model, config, [] if frozen else _unseen_ids(model, flags, tokenizer))
-    model.has_own_embeddings = has_own_embeddings  # which then have to be saved with it
-    fresh = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    if absent := [key for key in fresh if "lora_" in key and key not in saved and "experts" not in key]:
-        raise UserError(f"{adapter} does not fit its base model: {absent[0]} is missing.")
-    if model.device.type != "meta":
-        peft.set_peft_model_state_dict(model, fresh | saved)  # what it lacks, such as a new score head, keeps its start
+    if model.get_output_embeddings() is None:  # a classifier leaves the language model's head behind
+        saved = {key: tensor for key, tensor in saved.items() if not _LANGUAGE_HEAD.match(key)}
+    embeddings = _load_embeddings(model, saved, config)
+    model = _wrapped(model, config, unseen_ids)
+    model.has_own_embeddings = bool(embeddings)  # for common.save_model, which gets nothing but this peft model
+    _load_tensors(model, adapter, {key: tensor for key, tensor in saved.items() if key not in embeddings})
     return model, list(saved)
+
+
+def _load_tensors(model: PeftModel, adapter: str, saved: dict[str, Tensor]) -> None:
+    """Every saved tensor has to find its place, and every LoRA matrix has to be among them.
+
+    peft renames some tensors as it loads them: it stacks the matrices of an MoE's experts, which transformers 4 kept
+    apart. So only its report can tell.
+    """
+    import peft
+
+    # What the adapter lacks beside its LoRA matrices, such as a new score head, keeps its initial value.
+    initial = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    initial = {key: tensor for key, tensor in initial.items() if ".lora_" not in key}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* to a meta parameter")  # there we want only the report
+            report = peft.set_peft_model_state_dict(model, initial | saved)
+    except RuntimeError as error:
+        if console.is_out_of_memory(error):
+            raise
+        cause = str(error).splitlines()[-1].strip()
+        raise UserError(f"{adapter} does not fit its base model: {cause}") from None
+    if missing := [key for key in report.missing_keys if ".lora_" in key]:
+        raise UserError(f"{adapter} does not fit its base model: {missing[0]} is missing.")
+    if lost := [key for key in report.unexpected_keys if not _WRAPPER_STATE.search(key)]:
+        raise UserError(
+            f"{adapter} has a tensor that would be lost, since the model has no place for it: "
+            f"{lost[0]}. Merge the adapter with the tool that made it, and name the merged model."
+        )
 
 
 def _wrapped(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> PeftModel:
@@ -93,20 +143,29 @@ def _matches(model: nn.Module, target: str) -> dict[str, nn.Module]:
     return {name: layer for name, layer in model.named_modules() if f".{name}".endswith(f".{target}")}
 
 
+def _is_linear(layer: nn.Module) -> bool:
+    if type(layer).__name__ == "Llama4Router":  # it derives from nn.Linear, but gives two tensors
+        return False
+    return isinstance(layer, nn.Linear | transformers.pytorch_utils.Conv1D)
+
+
+def _is_adaptable(layer: nn.Module) -> bool:
+    return _is_linear(layer) or isinstance(layer, nn.Embedding | nn.Conv1d | nn.Conv2d)
+
+
 def _adaptable(model: PreTrainedModel, targets: list[str]) -> list[str]:
     """peft refuses a match that is no plain layer, such as one in a vision tower. So the others are named in full."""
-    kinds = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, transformers.pytorch_utils.Conv1D)
     kept: list[str] = []
     for target in targets:
         matches = _matches(model, target)
-        plain = [name for name, layer in matches.items() if isinstance(layer, kinds)]
+        plain = [name for name, layer in matches.items() if _is_adaptable(layer)]
         if len(plain) == len(matches):
             kept.append(target)
         elif plain:
             kept += plain
         else:
             block = next(iter(matches.values()))
-            inside = [name for name, layer in block.named_children() if isinstance(layer, kinds)]
+            inside = [name for name, layer in block.named_children() if _is_adaptable(layer)]
             known = " ".join(inside or _linear_layers(model))
             raise UserError(f"--lora-targets: {target} is no linear layer. Name some of: {known}.")
     return kept
@@ -115,18 +174,23 @@ def _adaptable(model: PreTrainedModel, targets: list[str]) -> list[str]:
 def _linear_layers(model: PreTrainedModel) -> list[str]:
     """Their names within a block, without any head's."""
     head = model.get_output_embeddings()
-    linear = (nn.Linear, transformers.pytorch_utils.Conv1D)
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, linear) and layer is not head]
+    layers = [name for name, layer in model.named_modules() if _is_linear(layer) and layer is not head]
     return sorted({re.sub(r".*\.\d+\.", "", name) for name in layers if not HEAD.search(f"{name}.")})
 
 
 def _renamed(saved: dict[str, Tensor], model: PreTrainedModel) -> dict[str, Tensor]:
-    """A multimodal model's classes differ in whether their layers stand under `language_model`."""
+    """The tensors under this model's names. A multimodal family has classes with and without `language_model` in them.
+
+    An adapter of ours may hold each tensor under both names, which become one here.
+    """
+    short = f"{_PREFIX}model."
+    long = f"{short}language_model."
     if not hasattr(model.base_model, "language_model"):
-        return {key.replace(".model.language_model.", ".model."): value for key, value in saved.items()}
+        return {key.replace(long, short): tensor for key, tensor in saved.items()}
     if any(".language_model." in key for key in saved):
-        return saved
-    return {key.replace(f"{_PREFIX}model.", f"{_PREFIX}model.language_model."): value for key, value in saved.items()}
+        twins = {key.replace(long, short) for key in saved if key.startswith(long)}
+        return {key: tensor for key, tensor in saved.items() if key not in twins}
+    return {key.replace(short, long): tensor for key, tensor in saved.items()}
 
 
 def _embedding_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -135,19 +199,21 @@ def _embedding_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: layer for name, layer in model.named_modules() if layer in layers}
 
 
-def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor], config: LoraConfig) -> bool:
-    """Did the adapter bring whole embeddings or a whole head? They may be padded to another size than the base's."""
-    has_brought = False
+def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor], config: LoraConfig) -> set[str]:
+    """Copy into the base any whole embedding matrix or head that the adapter brings, and give those tensors' names."""
+    copied = set()
     for name in _embedding_layers(model):
-        for inner in ("", ".base_layer", ".token_adapter.base_layer"):  # as peft wraps the layer
-            if (weight := saved.get(f"{_PREFIX}{name}{inner}.weight")) is not None:
-                if len(weight) != len(model.get_submodule(name).weight):
-                    model.resize_token_embeddings(len(weight), mean_resizing=False)
-                # peft gives such a layer a copy of its own. The base's may be tied to the other, and has to stay.
-                if name not in _named_by(model, config.modules_to_save):
-                    model.get_submodule(name).weight.data.copy_(weight)
-                    has_brought = True
-    return has_brought
+        for wrapper in ("", ".base_layer", ".token_adapter.base_layer"):  # the ways in which peft wraps a layer
+            key = f"{_PREFIX}{name}{wrapper}.weight"
+            if key not in saved:
+                continue
+            if len(saved[key]) != len(model.get_submodule(name).weight):  # it is padded to another size
+                model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
+            # peft gives each of `modules_to_save` a copy. The base's own layer may be tied, so it has to stay as it is.
+            if name not in _named_by(model, config.modules_to_save):
+                model.get_submodule(name).weight.data.copy_(saved[key])
+                copied.add(key)
+    return copied
 
 
 def _named_by(model: PreTrainedModel, targets: Iterable[str] | None) -> set[str]:
@@ -156,7 +222,7 @@ def _named_by(model: PreTrainedModel, targets: Iterable[str] | None) -> set[str]
     return {name for target in targets or [] for name in _matches(model, target)}
 
 
-def _unseen_ids(model: PreTrainedModel, flags: Flags, tokenizer: data.Tokenizer) -> list[int]:
+def unseen_ids(model: PreTrainedModel, flags: Flags, tokenizer: data.Tokenizer) -> list[int]:
     """LoRA alone cannot teach tokens that the model never saw. Their rows are all but equal, or at the mean."""
     if flags.lora_token_ids is not None:
         return flags.lora_token_ids

@@ -9,7 +9,7 @@ from torch import nn
 
 from plainrlhf import console, data, parallel
 from plainrlhf.console import UserError
-from plainrlhf.models import _loading, _lora, _roles
+from plainrlhf.models import _loading, _lora, _roles, _weight_files
 from plainrlhf.models._fast_path_checks import has_flash_attention
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._model import Model
@@ -46,7 +46,7 @@ class Plan:
             "--value-model": self.critic,
             "--reward-model": self.rewards.reward_model if self.rewards else None,
         }
-        return {flag: _loading.fingerprint(name) for flag, name in names.items() if name}
+        return {flag: _weight_files.fingerprint(name) for flag, name in names.items() if name}
 
     def check(self, flags: Flags, train: data.Dataset, workers: Workers) -> None:
         """Refuse what loading would refuse, say what memory the run needs, and refuse a run that cannot fit."""
@@ -69,8 +69,8 @@ class Plan:
         """With a row at a time."""
         tokenizer = train.tokenizer
         task: _loading.Task = "SEQ_CLS" if train.is_for_scorer else "CAUSAL_LM"
-        hf = _loading.load(flags.model, "--model", task, flags, tokenizer, workers, on_meta=True)
-        trained = [Model(hf, tokenizer, workers.compute_dtype)]
+        request = _loading.Request(flags.model, "--model", task, "saved", on_meta=True)
+        trained = [Model(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)]
         frozen: list[Model] = []
         passing: list[Model] = []  # gone before the first step
         if self.has_copy:
@@ -114,10 +114,19 @@ def _weight_bytes(models: list[Model]) -> float:
         is_whole = {weight for layer in filter(None, whole) for weight in layer.parameters()}
         for name, weight in model.hf.named_parameters():
             sizes[weight] = weight.nbytes
-            is_quantized = weight.ndim in model.hf.quantized_ranks and weight not in is_whole
+            is_quantized = weight.ndim in _quantized_ndims(model) and weight not in is_whole
             if is_quantized and "lora_" not in name and not _lora.HEAD.search(name):
                 sizes[weight] = weight.numel() * _BYTES_IN_4_BITS
     return sum(sizes.values())
+
+
+def _quantized_ndims(model: Model) -> list[int]:
+    """The numbers of dimensions of the weights that are quantized. A matrix has 2, and stacked experts have 3."""
+    if getattr(model.core.config, "quantization_config", None):
+        return [2, 3]
+    if model.origin.is_4bit:  # bitsandbytes leaves stacked experts alone
+        return [2]
+    return []
 
 
 def _size(size: float) -> str:

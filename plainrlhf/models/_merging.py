@@ -11,7 +11,7 @@ from torch import nn
 
 from plainrlhf import data
 from plainrlhf.console import UserError
-from plainrlhf.models import _loading, _lora, _roles
+from plainrlhf.models import _loading, _lora, _origin, _roles
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._model import Model
 from plainrlhf.models._scorer import Scorer
@@ -32,22 +32,23 @@ def stands_alone(adapter: Model, flags: Flags) -> bool:
     return is_same and base.stops_by_itself and set(own.stop_ids) <= set(base.stop_ids)
 
 
-def merged(adapter: Path, tokenizer: data.Tokenizer, trust_remote_code: bool) -> PreTrainedModel:
-    """The base is read in fp32, so that small updates survive."""
+def merged(adapter: Path, tokenizer: data.Tokenizer, trust_remote_code: bool) -> _loading.Loaded:
+    """The base with the adapter folded in. The base is read in fp32, so that small updates survive."""
     flags = Flags(str(adapter), trust_remote_code=trust_remote_code)
-    base = str(data.base_model(flags.model))
-    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+    base_name = str(data.base_model(flags.model))
+    config = transformers.AutoConfig.from_pretrained(base_name, trust_remote_code=trust_remote_code)
     if getattr(config, "quantization_config", None):
-        raise UserError(f"{base} is quantized, so nothing can be merged into it.")
+        raise UserError(f"{base_name} is quantized, so nothing can be merged into it.")
     task: _loading.Task = "SEQ_CLS" if _roles.is_scorer(flags) else "CAUSAL_LM"
-    if task == "SEQ_CLS" and not _loading.is_classifier(config):
-        config.num_labels = 1
-    model, _ = _loading.from_pretrained(base, "--model", task, config, trust_remote_code, dtype=torch.float32)
-    if _loading.has_rounded_base(flags.model):
+    request = _loading.Request(flags.model, "the adapter", task, "frozen")
+
+    base = _loading.load_base(request, base_name, config, trust_remote_code, {"dtype": torch.float32})
+    origin = _loading.origin_of(base, base_name, is_4bit=False, is_saved_in_full=True)
+    if _origin.has_4bit_base(flags.model):
         options = _loading.four_bits(torch.float32, torch.device("cpu"))
-        _take_rounded(model, _loading.from_pretrained(base, "--model", task, config, trust_remote_code, **options)[0])
-    _loading.fit_to_tokenizer(model, tokenizer, task, knows_its_pad=False)
-    model, _ = _lora.saved_adapter(model, flags.model, task, Flags(), tokenizer, frozen=True)
+        _copy_4bit_values(base.model, _loading.load_base(request, base_name, config, trust_remote_code, options).model)
+    _loading.fit_to_tokenizer(base.model, tokenizer, task, keeps_its_pad=False)
+    model = _loading.with_saved_adapter(base, request, flags, tokenizer)
 
     probe = torch.tensor([[1, 2, 3, 4, *_lora.trained_rows(adapter)]])
     with torch.no_grad():
@@ -56,18 +57,20 @@ def merged(adapter: Path, tokenizer: data.Tokenizer, trust_remote_code: bool) ->
         model = model.merge_and_unload()
         if (model(input_ids=probe).logits - expected).norm() > 1e-3 * expected.norm():
             raise UserError("The merged model's outputs are not the adapter's.")
-    return model
+    return _loading.Loaded(model, origin)
 
 
-def _take_rounded(model: PreTrainedModel, trained: PreTrainedModel) -> None:
-    """An adapter on 4-bit weights has learned to go with those, and not with the originals."""
-    for name, weight in trained.named_parameters():
+def _copy_4bit_values(model: PreTrainedModel, quantized: PreTrainedModel) -> None:
+    """Round the model's weights as 4 bits do. A QLoRA adapter has learned to go with those, and not the originals."""
+    for name, weight in quantized.named_parameters():
         if hasattr(weight, "quant_state"):
             from bitsandbytes.functional import dequantize_4bit
 
             layer = model.get_submodule(name.removesuffix(".weight").removesuffix(".base_layer"))
-            rounded = dequantize_4bit(weight.data, weight.quant_state)
-            layer.weight.data.copy_(rounded if isinstance(layer, nn.Linear) else rounded.T)  # GPT-2's is transposed
+            values = dequantize_4bit(weight.data, weight.quant_state)
+            if not isinstance(layer, nn.Linear):  # GPT-2 stores its matrices transposed
+                values = values.T
+            layer.weight.data.copy_(values)
 
 
 def _untie_if_adapted(model: PreTrainedModel) -> None:

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from plainrlhf import parallel
 from plainrlhf.data import Tokenizer
-from plainrlhf.models import _head, _packing
+from plainrlhf.models import _families, _head, _packing
 from plainrlhf.models._fast_path_checks import Probe
+from plainrlhf.models._loading import Loaded
 from plainrlhf.models._packing import send
 from plainrlhf.records import Batch
 
@@ -28,15 +29,17 @@ _BYTES_PER_CHUNK = 2**30
 class Model(parallel.TunableModel):
     """`.hf` is the transformers or peft model. It takes the plain paths until `workers.prepare` tries the fast ones."""
 
-    def __init__(self, hf: transformers.PreTrainedModel, tokenizer: Tokenizer, compute_dtype: torch.dtype) -> None:
+    def __init__(self, loaded: Loaded, tokenizer: Tokenizer, workers: parallel.Workers) -> None:
         super().__init__()
-        self.hf = hf
+        self.hf = loaded.hf
+        self.origin = loaded.origin
         self.tokenizer = tokenizer
-        self.compute_dtype = compute_dtype
+        self.compute_dtype = workers.compute_dtype
+        self.will_be_sharded = workers.flags.fsdp
         self.packed = False  # True once packing has passed its check
         self.is_compiled = False
         self.compiles_decoding = False
-        self._long_ropes = [layer for layer in hf.modules() if hasattr(layer, "long_rows")]
+        self._long_ropes = _families.hook_long_ropes(self.hf, self.config)
         self.options: dict[str, bool] = {}  # for every call of the model
         if self.has_router_loss:
             self.options["output_router_logits"] = False  # `balance_routers` asks for them in passes of its own
@@ -94,8 +97,8 @@ class Model(parallel.TunableModel):
         """The keyword arguments for calling the transformers model on a padded batch, on its device."""
         device = self.core.device
         lengths = batch.attention_mask.sum(1)
-        for layer in self._long_ropes:
-            layer.long_rows = send(lengths > layer.limit, device, torch.bool)
+        for rope in self._long_ropes:
+            rope.long_rows = send(lengths > rope.limit, device, torch.bool)
         width = int(batch.attention_mask.any(0).nonzero().max()) + 1
         return {
             "input_ids": send(batch.input_ids[:, :width], device),
@@ -105,7 +108,7 @@ class Model(parallel.TunableModel):
 
     def can_pack(self, length: int) -> bool:
         """True if rows of this length can be packed. LongRoPE needs the length of a long row, which packing hides."""
-        return self.is_packing and all(length <= layer.limit for layer in self._long_ropes)
+        return self.is_packing and all(length <= rope.limit for rope in self._long_ropes)
 
     def hidden(self, batch: Batch, wanted: Tensor) -> Tensor:
         """The last hidden states at the positions marked in `wanted` (N, L): (M, H)."""

@@ -12,9 +12,11 @@ from plainrlhf import console, data
 from plainrlhf.data import Tokenizer
 from plainrlhf.models import _loading
 from plainrlhf.models._flags import Flags
+from plainrlhf.models._loading import Request
 from plainrlhf.models._model import Model
 from plainrlhf.models._policy import Policy
 from plainrlhf.models._scorer import Scorer
+from plainrlhf.models._stored_tensors import Stored
 from plainrlhf.parallel import Workers
 
 _Model = TypeVar("_Model", bound=Model)
@@ -29,15 +31,15 @@ def _tokenizer_of(name: str, flag: str, flags: Flags) -> Tokenizer:
 
 
 def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
-    hf = _loading.load(flags.model, "--model", "CAUSAL_LM", flags, tokenizer, workers)
-    return Policy(hf, tokenizer, workers.compute_dtype)
+    request = Request(flags.model, "--model", "CAUSAL_LM", "saved")
+    return Policy(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)
 
 
 def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
     """A classifier to train. It and its tokenizer get a pad token that ends no text, if they have none."""
     tokenizer.use_distinct_pad()
-    hf = _loading.load(flags.model, "--model", "SEQ_CLS", flags, tokenizer, workers)
-    return Scorer(hf, tokenizer, workers.compute_dtype)
+    request = Request(flags.model, "--model", "SEQ_CLS", "saved")
+    return Scorer(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)
 
 
 def load_reference(
@@ -46,8 +48,8 @@ def load_reference(
     """A frozen policy that reads another's ids. `flag` is for messages."""
     if name != flags.model and not _has_same_vocabulary(_tokenizer_of(name, flag, flags), tokenizer):
         raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
-    hf = _loading.load(name, flag, "CAUSAL_LM", flags, tokenizer, workers, frozen=True, on_meta=on_meta)
-    return Policy(hf, tokenizer, workers.compute_dtype)
+    request = Request(name, flag, "CAUSAL_LM", "frozen", on_meta)
+    return Policy(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)
 
 
 def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> list[int]:
@@ -79,7 +81,7 @@ def is_scorer(flags: Flags) -> bool:
     if adapter := transformers.utils.find_adapter_config_file(flags.model):
         return json.loads(Path(adapter).read_text("utf-8")).get("task_type") == "SEQ_CLS"
     config = transformers.AutoConfig.from_pretrained(flags.model, trust_remote_code=flags.trust_remote_code)
-    return _loading.is_classifier(config)
+    return Stored.of(flags.model, config).is_classifier
 
 
 def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, on_meta: bool = False) -> Scorer:
@@ -88,8 +90,8 @@ def load_critic(name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers,
     smaller, larger = sorted((tokenizer, own), key=lambda each: len(each.hf))
     if not smaller.hf.get_vocab().items() <= larger.hf.get_vocab().items():
         raise console.UserError(f"--value-model {name} has another vocabulary than the policy. Leave the flag out.")
-    hf = _loading.load(name, "--value-model", "SEQ_CLS", flags, larger, workers, on_meta=on_meta)
-    critic = Scorer(hf, tokenizer, workers.compute_dtype)
+    request = Request(name, "--value-model", "SEQ_CLS", "trained", on_meta)
+    critic = Scorer(_loading.load(request, flags, larger, workers), tokenizer, workers)
     if not critic.is_decoder:
         raise console.UserError(f"--value-model {name} is an encoder, which would see the future. Name a decoder.")
     return critic
@@ -106,16 +108,18 @@ def load_reward_model(
 ) -> Scorer:
     """A frozen classifier with its own tokenizer. `label` says which logit is the reward, if it has several."""
     own = own or _tokenizer_of(name, "--reward-model", flags)
-    if not own.format:
-        own.scores_after_eos = _is_trained_by_trl(name)
-    hf = _loading.load(name, "--reward-model", "SEQ_CLS", flags, own, workers, frozen=True, on_meta=on_meta)
-    labels = {str(each): index for index, each in hf.config.id2label.items()}
+    request = Request(name, "--reward-model", "SEQ_CLS", "frozen", on_meta)
+    scorer = Scorer(_loading.load(request, flags, own, workers), own, workers)
+    labels = {str(each): index for index, each in scorer.hf.config.id2label.items()}
     if label not in labels and (label is not None or len(labels) > 1):
         raise console.UserError(f"--reward-label must be one of {', '.join(labels)} for this model, not {label}.")
-    scorer = Scorer(hf, own, workers.compute_dtype)
-    # Another trainer's encoder with one score is a cross-encoder, as a ranker and OpenAssistant's reward models are.
-    is_cross_encoder = not (own.format or own.scores_after_eos or scorer.is_decoder) and len(labels) == 1
-    own.reads_pairs = is_cross_encoder if as_pair is None else as_pair
+
+    is_ours = bool(own.format)
+    is_from_trl = not is_ours and _is_trained_by_trl(name)
+    # Any other trainer's encoder with one score is a cross-encoder, as a ranker and OpenAssistant's reward models are.
+    is_cross_encoder = not (is_ours or is_from_trl or scorer.is_decoder) and len(labels) == 1
+    reads_pairs = is_cross_encoder if as_pair is None else as_pair
+    own.use_as_reward_model(reads_pairs=reads_pairs, other_trainer_added_eos=is_from_trl)
     if as_pair is None and is_cross_encoder and not on_meta:
         console.say(f"{name} gets the prompt and the answer as two texts. --reward-input joined makes them one.")
     if label is not None:
@@ -136,8 +140,9 @@ def _is_trained_by_trl(name: str) -> bool:
 def frozen_copy(model: _Model) -> _Model:
     """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
     shared: dict[int, object] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
-    if getattr(model.hf, "awaits_sharding", False) and not model.is_sharded:
+    if model.will_be_sharded and not model.is_sharded:
         # Each will be copied shard by shard, so the host needs no second one.
         shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     shared[id(model.tokenizer)] = model.tokenizer
+    shared[id(model.origin)] = model.origin
     return copy.deepcopy(model, shared).requires_grad_(False).eval()

@@ -15,7 +15,7 @@ from plainrlhf import data
 from plainrlhf.console import FREE_ON_RESUME, NOT_INHERITED, Positive, UserError
 from plainrlhf.models._drawing import Reshape
 from plainrlhf.models._flags import Flags
-from plainrlhf.models._loading import has_rounded_base
+from plainrlhf.models._origin import has_4bit_base
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank takes nothing between these
 
@@ -67,7 +67,7 @@ def server_command(url: str, flags: Flags, max_length: int) -> str:
     ]
     if rank:
         words.append(f"--enable-lora --max-lora-rank {_max_lora_rank(rank)}")
-    if flags.load_in_4bit or (base and has_rounded_base(flags.model)):
+    if flags.load_in_4bit or (base and has_4bit_base(flags.model)):
         words.append("--quantization bitsandbytes")
     if flags.trust_remote_code:
         words.append("--trust-remote-code")

@@ -21,9 +21,9 @@ compare.py reads run folders with `model_in`, `metrics_of`, `record_of` and `tra
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._curves import series
 from plainrlhf.runtime._flags import Flags
-from plainrlhf.runtime._health import eval_key, is_lower_better
+from plainrlhf.runtime._health import ZeroGradientError, eval_key, is_lower_better
+from plainrlhf.runtime._merge_command import merge
 from plainrlhf.runtime._optimizers import OnShards, Optimizers, learning_rates
-from plainrlhf.runtime._outputs import merge
 from plainrlhf.runtime._past_runs import metrics_of, model_in, record_of
 from plainrlhf.runtime._report_folder import ReportFolder
 from plainrlhf.runtime._run import TrainingRun, begin

@@ -72,8 +72,7 @@ class Checkpoints:
             self._outputs.write_model(weights, stage)
             _weights.write_tensors(tensors, stage / "state.safetensors")
             written = _overwriting.checksums(stage, _overwriting.files_in(stage))
-            needed = {name: checksum for name, checksum in written.items() if name.endswith(".safetensors")}
-            _safe_writes.write_json(stage / "state.json", state | {"checksums": needed, "written": written})
+            _safe_writes.write_json(stage / "state.json", state | {"written": written})
             place = self._folder.path / f"checkpoint-{state['step']}"
             if place.exists():
                 _overwriting.set_aside(place, "is not this run's")

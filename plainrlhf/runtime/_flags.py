@@ -58,6 +58,7 @@ def check(flags: Flags, model_flags: models.Flags, evaluates: bool) -> None:
         raise UserError("--tensorboard needs its package: pip install tensorboard")
     if model_flags.merge_lora and model_flags.adapter_only:
         raise UserError("--merge-lora and --adapter-only do not combine. Drop one.")
+    _past_runs.warn_of_newer_weights(model_flags.model)
     base = data.base_model(model_flags.model) or ""  # of the adapter that is trained, if one is
     if model_flags.lora_rank and not base:
         base = model_flags.model

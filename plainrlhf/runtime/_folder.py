@@ -10,7 +10,7 @@ import filelock
 from plainrlhf import console
 from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
-from plainrlhf.runtime import _log, _run_json, _safe_writes, _trained_rows
+from plainrlhf.runtime import _log, _past_runs, _run_json, _safe_writes, _trained_rows
 from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._safe_writes import Checkpoint
@@ -18,6 +18,7 @@ from plainrlhf.runtime._safe_writes import Checkpoint
 _WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
 _WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
 _WRITTEN += [_trained_rows.FILE]
+LOCK = ".lock"
 _KEEP_CHECKPOINTS = 2
 
 
@@ -61,7 +62,7 @@ class Folder:
         self.path = path
         self.record: Json = {}  # what run.json holds
         self._workers = workers
-        self._lock = filelock.FileLock(path.resolve() / ".lock", timeout=0, is_singleton=True)
+        self._lock = filelock.FileLock(path.resolve() / LOCK, timeout=0, is_singleton=True)
 
     def claim(self, record: Json, resume: bool, batches: Batches) -> Found:
         """The main process looks, and tells the others what it found."""
@@ -110,7 +111,7 @@ class Folder:
         record["written"] = (before or {}).get("written", {})
         keep = _KEEP_CHECKPOINTS
         if before and resume:
-            record |= {key: before[key] for key in ("id", "model_files", "pushed_to") if key in before}
+            record |= {key: before[key] for key in ("id", "model_files", "model_step", "pushed_to") if key in before}
             keep = before["flags"]["keep_checkpoints"]
         record["flags"]["keep_checkpoints"] = record["flags"]["keep_checkpoints"] or keep
         if resume and (earlier := _run_json.earlier(self.path)):
@@ -127,12 +128,9 @@ class Folder:
             raise UserError(f"{self.path} holds {theirs[0]}, which a run would overwrite. Choose another --output-dir.")
 
     def _resume(self, earlier: Json, record: Json, batches: Batches) -> Found:
-        sound = None
-        damaged = []  # the newer ones
-        for path in reversed(_safe_writes.checkpoints(self.path)):
-            if sound := _safe_writes.if_sound(path):
-                break
-            damaged.append(path)
+        sound = _safe_writes.newest_sound(self.path)
+        sound_step = _safe_writes.step_of(sound.path) if sound else -1
+        damaged = [path for path in _safe_writes.checkpoints(self.path) if _safe_writes.step_of(path) > sound_step]
 
         is_same_data = earlier["data"] == record["data"]
         if batches.train.streaming and sound and sound.state.get("streamed") is not None:
@@ -141,7 +139,7 @@ class Folder:
         _run_json.check_same_run(earlier, record, self.path, batches.train.name, is_same_data, are_other_rows)
         record |= _run_json.taken_over(earlier, record)
 
-        lost = [name for name in earlier["model_files"] if name != "README.md" and not (self.path / name).exists()]
+        lost = _past_runs.damaged_model_files(self.path, earlier)
         is_same_end = earlier["total_steps"] == record["total_steps"]
         is_same_form = earlier["flags"]["merge_lora"] == record["flags"]["merge_lora"]
         if earlier["finished"] and is_same_end and is_same_form and not lost:
@@ -165,9 +163,11 @@ class Folder:
         if not earlier["finished"]:
             return
         if lost and not sound:
-            raise UserError(f"--resume: {self.path / lost[0]} is gone, and no checkpoint is left. Start a new run.")
+            raise UserError(
+                f"--resume: {self.path / lost[0]} is gone or damaged, and no checkpoint is left. Start a new run."
+            )
         if lost and sound:
-            console.warn(f"{self.path / lost[0]} is gone, so the model is made again from {sound.path}.")
+            console.warn(f"{self.path / lost[0]} is gone or damaged, so the model is made again from {sound.path}.")
         elif not damaged and not (sound and sound.state["step"] == earlier["total_steps"]):
             raise UserError(f"--resume: {self.path} ended without a checkpoint. Start a new run with it as --model.")
 

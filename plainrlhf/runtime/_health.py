@@ -1,8 +1,11 @@
 """Is a run getting anywhere? Steps that made no update, and which way a metric is better."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from plainrlhf.console import UserError
 
 Line = dict[str, float | None]  # of metrics.jsonl
 
@@ -12,16 +15,23 @@ _LOWER_IS_BETTER = r"(^|[/_])(loss|perplexity|nll|kl|drift|error)$"
 _ADVICE = "had no finite gradient. Check --precision and --learning-rate."
 
 
+class ZeroGradientError(UserError):
+    """No step of a run had a gradient. The run has saved its model and its log all the same."""
+
+
 @dataclass
 class Skips:
     """Steps without an update."""
 
     in_a_row: int = 0  # the latest, whose gradients were not finite
     diverged: int = 0  # all such
-    unrewarded: int = 0
+    unrewarded: int = 0  # in which no reward applied
+    without_gradient: int = 0  # whose gradient was exactly zero
 
-    def count(self, is_finite: bool) -> None:
-        if is_finite:
+    def count(self, grad_norm: float) -> None:
+        if grad_norm == 0:
+            self.without_gradient += 1
+        if math.isfinite(grad_norm):
             self.in_a_row = 0
         else:
             self.in_a_row += 1
@@ -42,6 +52,10 @@ class Skips:
         if is_over and self.unrewarded and self.diverged + self.unrewarded >= steps:
             return "No step made an update, since no reward applied to any episode. The warnings above say why."
         return None
+
+    def had_no_gradient(self, steps: int) -> bool:
+        """True if every step that made an update made it from a gradient of exactly zero."""
+        return self.without_gradient > 0 and self.without_gradient + self.diverged + self.unrewarded >= steps
 
 
 def eval_key(metric: str, line: Iterable[str]) -> str | None:

@@ -14,7 +14,7 @@ from plainrlhf.runtime._overwriting import Json
 
 
 def check_repo(flags: Flags, earlier: Json | None) -> None:
-    """Before training: is the user logged in, and may the model go there?"""
+    """Before training, refuse a repository that the model must not or cannot be uploaded to."""
     repo = str(flags.push_to_hub)
     api = huggingface_hub.HfApi()
     try:
@@ -25,6 +25,15 @@ def check_repo(flags: Flags, earlier: Json | None) -> None:
         raise UserError(f"--push-to-hub {repo}: {console.first_line(error)} Log in with `hf auth login`.") from None
     if objection:
         raise UserError(f"--push-to-hub {repo}: {objection}, or name another.")
+    try:
+        # Only the Hub knows what a fine-grained token may do, so the repository is created now.
+        created = api.create_repo(repo, private=not flags.hub_public, exist_ok=True)
+        api.auth_check(created.repo_id, write=True)
+    except Exception as error:
+        raise UserError(
+            f"--push-to-hub {repo}: cannot write to that repository ({console.first_line(error)}). "
+            "Log in with `hf auth login`, and give a token that has write access to it."
+        ) from None
 
 
 def _objection(api: huggingface_hub.HfApi, repo: str, flags: Flags, record: Json) -> str:

@@ -1,9 +1,12 @@
 """What a run is for: the final model with its model card, and the curves."""
 
 import contextlib
+import shlex
 import shutil
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 from torch import Tensor
@@ -13,9 +16,9 @@ from plainrlhf.console import UserError
 from plainrlhf.parallel import Workers
 from plainrlhf.runtime import _curves, _model_card, _overwriting, _safe_writes, _trained_rows, _weights
 from plainrlhf.runtime._folder import Folder
+from plainrlhf.runtime._past_runs import ADAPTER
 from plainrlhf.runtime._trained_rows import TrainedRows
 
-_ADAPTER = "adapter"
 _CARD = "README.md"
 
 
@@ -38,10 +41,10 @@ class Outputs:
         self._path = folder.path
         self._flags = flags
         self._workers = workers
-        is_adapter = hasattr(model.hf, "peft_config")
-        self.merges = flags.merge_lora or (
-            is_adapter and not flags.adapter_only and not models.stands_alone(model, flags)
-        )
+        self._is_adapter = hasattr(model.hf, "peft_config")
+        self.merges = flags.merge_lora
+        if self._is_adapter and not (flags.merge_lora or flags.adapter_only):
+            self.merges = not models.stands_alone(model, flags)
 
     def whole(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return _weights.whole(tensors, self._workers.is_main, self._path) if self._workers.flags.fsdp else tensors
@@ -55,13 +58,14 @@ class Outputs:
         self._rows.write(folder)
 
     def for_a_server(self, folder: Path) -> None:
-        """Full weights go in the dtype of the computation, which for bf16 halves the time."""
-        weights = self.whole_weights() or self.model.hf.state_dict()
-        if self._workers.is_main:
-            if not hasattr(self.model.hf, "peft_config"):
-                weights = {name: each.to("cpu", self._workers.compute_dtype) for name, each in weights.items()}
-            with _safe_writes.explained(folder, "Name another with --vllm-sync-dir."):
-                _weights.write_model(self.model, weights, folder, save=None)
+        """Write the weights for vLLM. Full weights go in the compute dtype, which for bf16 halves the time."""
+        weights = self.whole_weights() or self.model.hf.state_dict(keep_vars=True)
+        if not self._workers.is_main:
+            return
+        if not self._is_adapter:
+            weights = _weights.cast(weights, self._workers.compute_dtype)
+        with _safe_writes.explained(folder, "Name another with --vllm-sync-dir."):
+            _weights.write_model(self.model, weights, folder, _save_for_a_server)
 
     def rehearse(self, checkpoints: int) -> None:
         """Fail now, and not after the training, at what can be known now. So many `checkpoints` will be added."""
@@ -108,47 +112,96 @@ class Outputs:
             if drawn := _overwriting.checksums(self._path, ["curves.png"]):
                 self._folder.write_record(written=written | drawn)
 
-    def final(self, datasets: list[str]) -> None:
+    def final(self, step: int, datasets: list[str]) -> None:
+        """Write the final model. An adapter is on disk before a merge begins, since a merge may run out of memory."""
         weights = self.whole_weights()
         if not self._workers.is_main:
             return
+        if not self.merges:
+            self._publish_trained(weights, step, datasets)
+            if self._is_adapter:
+                self._check_base(self._path)
+            return
+
+        adapter = self._path / ADAPTER
         with _safe_writes.staging(self._path) as stage:
-            self._write_final_model(weights, stage)
+            (stage / ADAPTER).mkdir()
+            self.write_model(weights, stage / ADAPTER)
+            (stage / ADAPTER / _CARD).unlink(missing_ok=True)  # peft's own card, which names the base by its path
+            self._publish(stage, step)
+        console.say(f"The adapter is in {adapter}. Merging it into its base.")
+        try:
+            self._publish_merged(step, datasets)
+        except Exception as error:  # whatever it is, the run folder gets the adapter as its model
+            traceback.clear_frames(error.__traceback__)  # which frees the half-merged model
+            self._publish_trained(weights, step, datasets)
+            self._check_base(self._path)
+            self._report_failed_merge(error)
+
+    def _publish_trained(self, weights: dict[str, Tensor] | None, step: int, datasets: list[str]) -> None:
+        with _safe_writes.staging(self._path) as stage:
+            self.write_model(weights, stage)
+            self._write_card(stage, datasets)
+            self._publish(stage, step, keeps_adapter=self.merges)
+
+    def _publish_merged(self, step: int, datasets: list[str]) -> None:
+        with _safe_writes.staging(self._path, advice="") as stage:
+            trusted = self._flags.trust_remote_code
+            _weights.write_merged(self._path / ADAPTER, stage, self.model.tokenizer, trusted, self._save)
             self._rows.write(stage)
-            _trained_rows.move_up(stage)
-            (stage / _CARD).unlink(missing_ok=True)  # peft's own
-            written = dict(self._folder.record["written"])
-            theirs = []
-            if self._has_their_card():
-                console.say(f"{self._path / _CARD} is not as we wrote it, so it stays as it is.")
-                theirs = [_CARD]
-            else:
-                with _optional("the model card"):
-                    base = data.base_model(self._flags.model) or self._flags.model
-                    _model_card.write(stage, self._folder.record, datasets, base, self.model)
+            self._write_card(stage, datasets)
+            self._publish(stage, step, keeps_adapter=True)
 
-            outdated = [name for name in self._folder.record["model_files"] if name != _CARD]
-            new = _safe_writes.make_way(stage, written, outdated)
-            self._folder.write_record(written=written | new, model_files=[*theirs, *new])
-            _safe_writes.move_in(stage, new)
+    def _check_base(self, adapter: Path) -> None:
+        try:
+            models.check_base(str(adapter))
+        except UserError as error:
+            raise UserError(f"The base changed during this run, which has saved its adapter. {error}") from None
 
-    def _write_final_model(self, weights: dict[str, Tensor] | None, stage: Path) -> None:
-        if self.merges:
-            (stage / _ADAPTER).mkdir()
-            self.write_model(weights, stage / _ADAPTER)
-            (stage / _ADAPTER / _CARD).unlink(missing_ok=True)  # peft's own, which names the base by its path
-            try:
-                trusted = self._flags.trust_remote_code
-                return _weights.write_merged(stage / _ADAPTER, stage, self.model.tokenizer, trusted, self._save)
-            except UserError as error:
-                console.warn(f"{error} The adapter is saved instead.")
-                shutil.rmtree(stage / _ADAPTER)
-        self.write_model(weights, stage)
+    def _report_failed_merge(self, error: Exception) -> None:
+        """The run fails only if the user asked for the merged model."""
+        cause = "out of memory" if console.is_out_of_memory(error) else console.first_line(error).rstrip(". ")
+        message = (
+            f"The merge failed ({cause}). The adapter is saved instead. To merge it later or on another machine: "
+            f"plainrlhf merge {shlex.quote(str(self._path))} NEW_FOLDER"
+        )
+        if self._flags.merge_lora:
+            raise UserError(message) from None
+        console.warn(message)
+
+    def _write_card(self, stage: Path, datasets: list[str]) -> None:
+        (stage / _CARD).unlink(missing_ok=True)  # peft's own card
+        if self._has_their_card():
+            console.say(f"{self._path / _CARD} is not as we wrote it, so it stays as it is.")
+            return
+        with _optional("the model card"):
+            base = data.base_model(self._flags.model) or self._flags.model
+            _model_card.write(stage, self._folder.record, datasets, base, self.model)
+
+    def _publish(self, stage: Path, step: int, keeps_adapter: bool = False) -> None:
+        """Move the staged files into the run folder, in the place of the earlier model's. An edited card stays."""
+        record = self._folder.record
+        kept = [_CARD] if self._has_their_card() else []
+        if keeps_adapter:
+            kept += [name for name in record["model_files"] if name.startswith(f"{ADAPTER}/")]
+        outdated = [name for name in record["model_files"] if name not in kept]
+        _trained_rows.move_up(stage)
+        new = _safe_writes.make_way(stage, record["written"], outdated)
+        self._folder.write_record(written=record["written"] | new, model_files=[*kept, *new], model_step=step)
+        _safe_writes.move_in(stage, new)
 
     def _has_their_card(self) -> bool:
         return (self._path / _CARD).exists() and not _overwriting.is_ours(
             self._path, _CARD, self._folder.record["written"]
         )
+
+
+def _save_for_a_server(model: Any, tokenizer: Any, folder: Path) -> None:
+    """The server has its own tokenizer, and of an adapter it takes the LoRA matrices alone."""
+    if hasattr(model, "peft_config"):
+        model.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        model.save_pretrained(folder)
 
 
 @contextlib.contextmanager
@@ -157,19 +210,3 @@ def _optional(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # whatever it is, it must not cost the model
         console.warn(f"could not write {what} ({console.first_line(error)}).")
-
-
-def merge(adapter: str, output: Path, trust_remote_code: bool) -> None:
-    """`plainrlhf merge`: write a finished adapter's merged model to a new folder."""
-    tokenizer = data.load_tokenizer(adapter, "ADAPTER", trust_remote_code=trust_remote_code)
-    if not (Path(adapter).is_dir() and data.base_model(adapter)):
-        raise UserError(f"{adapter} is no adapter's folder. A model that is already merged can be used as it is.")
-    if output.is_file() or any(output.glob("*")):
-        raise UserError(f"{output} is not empty. Name a new folder.")
-    with _safe_writes.explained(output, "Name another folder."):
-        output.mkdir(parents=True, exist_ok=True)
-    with _safe_writes.staging(output, "Free some space, and repeat the command.") as stage:
-        _weights.write_merged(Path(adapter), stage, tokenizer, trust_remote_code, save=None)
-        TrainedRows([adapter]).write(stage)
-        _safe_writes.move_in(stage, _overwriting.files_in(stage))
-    console.say(f"model: {output}")

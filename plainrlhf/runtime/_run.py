@@ -24,6 +24,7 @@ from plainrlhf.runtime import _batches, _flags, _folder, _hub, _log, _run_json, 
 from plainrlhf.runtime._best import Best
 from plainrlhf.runtime._checkpoints import Checkpoints
 from plainrlhf.runtime._flags import Flags
+from plainrlhf.runtime._health import ZeroGradientError
 from plainrlhf.runtime._optimizers import learning_rates
 from plainrlhf.runtime._outputs import Outputs
 from plainrlhf.runtime._progress import Progress
@@ -275,7 +276,7 @@ class TrainingRun:
 
     def check_gradient(self, grad_norm: float) -> None:
         """Warn of a step whose gradient was not finite, and end a run that has diverged."""
-        self._progress.skips.count(math.isfinite(grad_norm))
+        self._progress.skips.count(grad_norm)
         if not math.isfinite(grad_norm):
             console.warn(f"step {self.step}: a gradient was not finite, so its update was skipped.")
             self._fail_if_hopeless(is_over=False)
@@ -423,18 +424,24 @@ class TrainingRun:
                 self._save_last_step()
             try:
                 self._fail_if_hopeless(is_over=True)
-                self._outputs.final([part.name for part in self._batches.train.parts])
+                self._outputs.final(self.step, [part.name for part in self._batches.train.parts])
             finally:
                 self._save_last_step()
-        self._outputs.curves()
+                self._outputs.curves()
+        had_no_gradient = self._progress.skips.had_no_gradient(self.step)
         if self._workers.is_main:
             self._checkpoints.prune()
-            self._folder.write_record(finished=True)
+            self._folder.write_record(finished=not had_no_gradient)
             self._log.close()
             self._folder.release()
             console.say(f"model: {self.folder}\ncurves: {self.folder / 'curves.png'}")
         # Not a gather: gloo's thread might free its tensors while Python exits, which aborts the process.
         self._workers.accelerator.wait_for_everyone()
+        if had_no_gradient:
+            raise ZeroGradientError(
+                f"The gradient was exactly zero in every step, so the model in {self.folder} has learned nothing. "
+                "In RL that happens when all the answers to a prompt get the same reward, which samples.jsonl shows."
+            )
         self._push()
 
     def _push(self) -> None:

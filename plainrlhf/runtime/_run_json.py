@@ -151,6 +151,7 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
         "automatic": list(automatic_flags(config)),
         "paths": sorted(console.with_trait(type(config), console.PATH)),
         "free_on_resume": sorted(console.with_trait(type(config), console.FREE_ON_RESUME)),
+        "row_kind": batches.train.row_kind,
         "data": batches.train.fingerprint,
         "data_columns": batches.train.columns_fingerprint,
         "eval_data": [each.fingerprint for each in evals.values()],

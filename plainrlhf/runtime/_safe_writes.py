@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all: each is written aside, synced and renamed."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -12,15 +13,20 @@ from typing import NamedTuple
 import safetensors
 
 from plainrlhf import console
+from plainrlhf._checksum import checksum
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _overwriting
 from plainrlhf.runtime._overwriting import Checksums, Json
 
 FORMAT_VERSION = 1
 _CONFIGS = ("config.json", "adapter_config.json")  # what makes a folder a model for `from_pretrained`
-MODEL_FILE = r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-MODEL_FILE += r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
-MODEL_FILE += r"|chat_template\.jinja|merges\.txt|tokenizer\.model|adapter_base\.json"
+MODEL_FILE = (
+    r"(adapter_)?config\.json|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|chat_template\.jinja|merges\.txt|tokenizer\.model|adapter_base\.json|base_weights\.json"
+)
+STAGE = ".saving"
+_DISPENSABLE = ("README.md", "trained_prompts.npy")  # a model is whole without these
 _RESUME_ADVICE = "Earlier checkpoints are intact: free some space, and repeat the command with --resume."
 
 
@@ -66,14 +72,43 @@ def json_if_ours(path: Path) -> Json | None:
     return content
 
 
+def damaged_files(folder: Path, names: Iterable[str], written: Checksums) -> list[str]:
+    """Those of a model's files that are gone or cut short. People edit a config or a template, but not a tensor."""
+    needed = [name for name in names if Path(name).name not in _DISPENSABLE]
+    return [name for name in needed if not _is_whole(folder / name, written.get(name))]
+
+
+def _is_whole(path: Path, written: int | None) -> bool:
+    if not path.is_file():
+        return False
+    if path.suffix == ".safetensors" and written is not None:
+        return checksum(path) == written
+    if path.suffix == ".json":
+        try:
+            json.loads(path.read_bytes())
+        except ValueError:
+            return False
+    return True
+
+
 def if_sound(path: Path) -> Checkpoint | None:
-    """If its tensors are as they were written. The earliest checkpoints have no checksums."""
+    """The checkpoint in `path`, or None if it is damaged. The earliest checkpoints have no checksums to go by."""
     if not (state := json_if_ours(path / "state.json")):
         return None
     checkpoint = Checkpoint(path, state)
-    expected = state.get("checksums", {})
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(checkpoint.tensors, "pt"):
-        if _overwriting.checksums(path, expected) == expected:
+    written = state.get("written") or state.get("checksums", {})
+    if damaged_files(path, written, written):
+        return None
+    try:
+        with safetensors.safe_open(checkpoint.tensors, "pt"):
+            return checkpoint
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def newest_sound(folder: Path) -> Checkpoint | None:
+    for path in reversed(checkpoints(folder)):
+        if checkpoint := if_sound(path):
             return checkpoint
     return None
 
@@ -101,13 +136,15 @@ def explained(folder: Path, advice: str = _RESUME_ADVICE) -> Iterator[None]:
         # safetensors and tokenizers report a full disk with exceptions of their own.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
+        if os.strerror(errno.ENOMEM) in str(error):  # a file could not be mapped, which more disk space would not mend
+            raise MemoryError(str(error)) from None
         raise WriteError(f"cannot write in {folder} ({console.first_line(error)}). {advice}") from None
 
 
 @contextlib.contextmanager
 def staging(folder: Path, advice: str = _RESUME_ADVICE) -> Iterator[Path]:
     """A hidden folder to write in. Whatever is not moved out of it is thrown away."""
-    stage = folder / ".saving"
+    stage = folder / STAGE
     shutil.rmtree(stage, ignore_errors=True)
     try:
         with explained(folder, advice):

@@ -52,10 +52,8 @@ class TrainedRows:
         self._train = train
 
     def write(self, folder: Path) -> None:
-        own = []
-        if self._train is not None and not self._train.streaming:
-            own = [self._train.questions, self._train.sources]
-        hashes = _union([*self._earlier, *own])
+        own = None if self._train is None else self._train.row_hashes  # a stream's grow as it is read
+        hashes = _union([*self._earlier, own])
         if hashes is not None:
             np.save(folder / FILE, hashes)
 
@@ -71,5 +69,4 @@ def are_other_rows(folder: Path, train: data.Dataset) -> bool:
     known = _read(folder)
     if known is None or train.streaming:
         return False
-    is_known = np.isin(train.sources, known) | np.isin(train.questions, known)
-    return bool(is_known.mean() < 0.5)
+    return bool(train.is_among(known).mean() < 0.5)

@@ -1,15 +1,15 @@
 """Tensors to files: gathered from their shards, and written as stock `from_pretrained` reads them."""
 
+import contextlib
 import functools
 import json
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-import transformers
 from torch import Tensor
 
 from plainrlhf import data, models, parallel
@@ -33,6 +33,13 @@ def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path) -> dict[str, Te
     return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
 
 
+def cast(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Tensors on the CPU, in `dtype`. Tied weights stay tied, so that they are written once."""
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    copies = {identity: tensor.detach().to("cpu", dtype) for identity, tensor in distinct.items()}
+    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+
+
 def _mapped(tensor: Tensor, folder: Path) -> Tensor:
     if tensor.nbytes < _SMALL:
         return tensor
@@ -43,77 +50,80 @@ def _mapped(tensor: Tensor, folder: Path) -> Tensor:
         return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
-def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: Path, save: Save | None) -> None:
-    """Through the script's `save`, if it gave one. `weights` stand in for a sharded model's own."""
+def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: Path, save: Save) -> None:
+    """Write a model or an adapter through `save`. `weights` stand in for the model's own, which may be sharded."""
     trained = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
     if not all((weights or trained)[name].isfinite().all() for name in trained):
         raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
-    options: dict[str, object] = {"state_dict": weights, "max_shard_size": "2GB"}  # each is on the host at once
-    if hasattr(model.hf, "peft_config"):
-        if isinstance(model, models.Policy):  # which holds the stop ids
-            model.core.generation_config.save_pretrained(folder)
-        # It holds the embedding rows that it trained, and the whole matrix only if it came with one.
-        options["save_embedding_layers"] = getattr(model.hf, "has_own_embeddings", False)
-    # The options go onto the model, so that a `save` that knows nothing of shards still writes whole weights.
-    vars(model.hf)["save_pretrained"] = functools.partial(model.hf.save_pretrained, **options)
+    is_adapter = hasattr(model.hf, "peft_config")
+    if is_adapter and isinstance(model, models.Policy):  # peft does not save the generation config, with the stop ids
+        model.core.generation_config.save_pretrained(folder)
+    with _saving(model.hf, weights):
+        save(model.hf, model.tokenizer.hf, folder)
+    if not is_adapter:
+        _put_back_unused_parts(model.origin, folder)
+    elif model.origin.whole_config:
+        _add_multimodal_names(folder / "adapter_model.safetensors")
+    _add_side_files(model.origin, model.tokenizer, folder)
+
+
+@contextlib.contextmanager
+def _saving(model: Any, weights: dict[str, Tensor] | None) -> Iterator[None]:
+    """In this block `save_pretrained` writes `weights`, so that common.save_model needs to know nothing of FSDP."""
+    # The host holds one file's tensors at a time, so the files are kept small.
+    vars(model)["save_pretrained"] = functools.partial(model.save_pretrained, state_dict=weights, max_shard_size="2GB")
     try:
-        _save(model.hf, model.tokenizer.hf, folder, save)
+        yield
     finally:
-        del vars(model.hf)["save_pretrained"]
-    _add_other_parts(model.hf, model.tokenizer, folder)
-    if model.hf.has_rounded_base:
-        (folder / models.BASE_FILE).write_text(json.dumps({"load_in_4bit": True}))
+        del vars(model)["save_pretrained"]
 
 
-def _save(model: Any, tokenizer: Any, folder: Path, save: Save | None) -> None:
-    if save:
-        save(model, tokenizer, folder)
-    else:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+def write_merged(adapter: Path, folder: Path, tokenizer: data.Tokenizer, trusted: bool, save: Save) -> None:
+    merged, origin = models.merged(adapter, tokenizer, trusted)
+    save(merged, tokenizer.hf, folder)
+    _put_back_unused_parts(origin, folder)
+    _add_side_files(origin, tokenizer, folder)
 
 
-def _add_other_names(adapter: Path) -> None:
-    """A multimodal model's classes name the layers in two ways, and peft silently skips names that it does not know."""
-    inner = "base_model.model.model."
+def _add_side_files(origin: models.Origin, tokenizer: data.Tokenizer, folder: Path) -> None:
+    origin.write(folder)
+    for name, content in tokenizer.processor_files.items():
+        (folder / name).write_bytes(content)
+
+
+def _add_multimodal_names(adapter: Path) -> None:
+    """Store each tensor under the multimodal class's name too, since peft skips a name that it cannot place."""
+    if not adapter.exists():
+        return
+    short = "base_model.model.model."
+    long = f"{short}language_model."
     tensors = safetensors.torch.load(adapter.read_bytes())
-    twins = {key.replace(inner, f"{inner}language_model."): tensors[key].clone() for key in tensors if inner in key}
+    twins = {key.replace(short, long): tensor.clone() for key, tensor in tensors.items() if short in key}
     safetensors.torch.save_file(tensors | twins, adapter, {"format": "pt"})
 
 
-def write_merged(adapter: Path, folder: Path, tokenizer: data.Tokenizer, trusted: bool, save: Save | None) -> None:
-    merged = models.merged(adapter, tokenizer, trusted)
-    _save(merged, tokenizer.hf, folder, save)
-    _add_other_parts(merged, tokenizer, folder)
-
-
-def _add_other_parts(model: Any, tokenizer: data.Tokenizer, folder: Path) -> None:
-    """Where only the language model was loaded, put its saved weights back among the others, under their own names."""
-    for name, content in tokenizer.processor_files.items():
-        (folder / name).write_bytes(content)
-    if model.is_text_part and (adapter := folder / "adapter_model.safetensors").exists():
-        return _add_other_names(adapter)
-    if not (model.is_text_part and model.can_generate()):
-        return None
-    original = Path(transformers.utils.cached_file(model.name_or_path, "config.json"))
-    ours = sorted(folder.glob("*.safetensors"))
-    tensors = _read_mapped(original.parent.glob("model*.safetensors"))
-    own_names = {name.replace("language_model.", ""): name for name in tensors}
-    for name, tensor in _read_mapped(ours).items():
-        tensors[own_names.get(name.replace("language_model.", ""), name)] = tensor
+def _put_back_unused_parts(origin: models.Origin, folder: Path) -> None:
+    """Make a saved language model whole again, with the base's tensors that it never ran, under the base's names."""
+    if not origin.stored_names or not (origin.carried or origin.whole_config):
+        return
+    saved_files = sorted(folder.glob("model*.safetensors"))
+    stored_name = {name.replace("language_model.", ""): name for name in origin.stored_names}
+    tensors = dict(origin.carried)
+    for path in saved_files:
+        for name, tensor in safetensors.torch.load_file(path).items():
+            tensors[stored_name.get(name.replace("language_model.", ""), name)] = tensor
     write_tensors(tensors, folder / "whole")
-    for path in [*ours, *folder.glob("*.safetensors.index.json")]:
+    for path in saved_files:
         path.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     (folder / "whole").rename(folder / "model.safetensors")
 
-    text = json.loads((folder / "config.json").read_text("utf-8"))
-    text.pop("architectures")
-    config = json.loads(original.read_text("utf-8")) | {key: text[key] for key in ("dtype", "tie_word_embeddings")}
-    (folder / "config.json").write_text(json.dumps(config | {"text_config": text}, indent=2))
-
-
-def _read_mapped(paths: Iterable[Path]) -> dict[str, Tensor]:
-    return {name: tensor for path in paths for name, tensor in safetensors.torch.load_file(path).items()}
+    if origin.whole_config:
+        text_config = json.loads((folder / "config.json").read_text("utf-8"))
+        del text_config["architectures"]
+        shared = {key: text_config[key] for key in ("dtype", "tie_word_embeddings")}
+        config = origin.whole_config | shared | {"text_config": text_config}
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

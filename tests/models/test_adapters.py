@@ -43,11 +43,16 @@ def test_at_a_rate_of_0_we_save_what_its_own_trainer_had(kind, saved, rows, monk
         torch.testing.assert_close(kit.stock(folder)(IDS).logits, theirs(IDS).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("has_own_file", [True, False])
-def test_a_qlora_adapter_keeps_its_rounded_base(has_own_file, monkeypatch):
+@pytest.mark.parametrize("recorded_in", ["base_weights.json", "adapter_base.json", "run.json"])
+def test_a_qlora_adapter_keeps_its_4_bit_base(recorded_in, monkeypatch):
     flags = {"eval_dataset": "rows.jsonl", "num_samples": 0}
     first = kit.train("sft", lora_rank=2, load_in_4bit=True, output_dir="qlora", **flags)
-    Path("qlora", "run.json" if has_own_file else "adapter_base.json").unlink()  # as on the Hub, or from d846b40
+    if recorded_in != "base_weights.json":
+        Path("qlora/base_weights.json").unlink()
+    if recorded_in != "run.json":  # as on the Hub
+        Path("qlora/run.json").unlink()
+    if recorded_in == "adapter_base.json":  # as f6cdbe5 wrote it
+        Path("qlora/adapter_base.json").write_text('{"load_in_4bit": true}')
     merge(monkeypatch, "qlora", "merged")
     for name in ("qlora", "merged"):
         lines = kit.train("sft", model=name, learning_rate=0, output_dir=f"after-{name}", **flags)
@@ -124,7 +129,7 @@ def test_falcons_dropout_is_off_under_checkpointing_and_any_other_is_refused(mon
     lines = kit.train("dpo", model=kit.tiny("falcon"), learning_rate=0, gradient_checkpointing=True)
     assert [line["loss"] for line in lines] == pytest.approx([0.693147] * 2, abs=1e-5)
     assert json.loads(Path("run/config.json").read_text())["hidden_dropout"] == 0.1
-    monkeypatch.setattr("plainrlhf.models._loading._without_dropout", lambda holder: {})
+    monkeypatch.setattr("plainrlhf.models._tuning._without_dropout", lambda holder: {})
     with pytest.raises(UserError, match="dropout cannot be turned off"):
         kit.train("dpo", model=kit.tiny("falcon"), gradient_checkpointing=True, output_dir="other")
 

@@ -29,7 +29,9 @@ def changed_copy(folder, **changes):
 @pytest.fixture
 def trained_models(monkeypatch):
     seen, prepare = [], parallel.Workers.prepare
-    monkeypatch.setattr(parallel.Workers, "prepare", lambda self, model: seen.append(model) or prepare(self, model))
+    monkeypatch.setattr(
+        parallel.Workers, "prepare", lambda self, model, *rest: seen.append(model) or prepare(self, model, *rest)
+    )
     return seen
 
 
@@ -126,11 +128,29 @@ def test_a_merge_on_a_tied_head_is_the_model_that_was_trained(targets, trained_m
     torch.testing.assert_close(kit.naive_logprobs(kit.stock("run"), PROMPT, ANSWER), trained_models[0](BATCH)[0])
 
 
-def test_a_merge_that_fails_its_probe_leaves_the_adapter(monkeypatch, capsys):
+def test_a_merge_that_fails_its_probe_leaves_the_adapter(monkeypatch):
     monkeypatch.setattr(models._merging, "_untie_if_adapted", lambda model: None)
     monkeypatch.setattr(peft.LoraModel, "merge_and_unload", peft.LoraModel.unload)
-    kit.train("dpo", lora_rank=4, merge_lora=True, learning_rate=0.05)
-    assert "The adapter is saved instead" in capsys.readouterr().err and Path("run/adapter_config.json").exists()
+    with pytest.raises(UserError, match="The adapter is saved instead"):
+        kit.train("dpo", lora_rank=4, merge_lora=True, learning_rate=0.05)
+    assert Path("run/adapter_config.json").exists() and not Path("run/config.json").exists()
+
+
+@pytest.mark.parametrize("flags", [{"gradient_checkpointing": True}, {"lora_rank": 2, "merge_lora": True}])
+@pytest.mark.parametrize("kind", ["llama4_text", "llama4"])
+def test_llama_4_trains(kind, flags, trained_models):
+    kit.train("sft", model=kit.tiny(kind), learning_rate=0.02, **flags)
+    expected = trained_models[0](BATCH)[0]
+    torch.testing.assert_close(kit.naive_logprobs(kit.stock("run"), PROMPT, ANSWER), expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(kit.naive_logprobs(kit.stock(kit.tiny(kind)), PROMPT, ANSWER), expected, atol=1e-3)
+    assert kit.weights("run").keys() == kit.weights(kit.tiny(kind)).keys()
+    (line,) = kit.train("grpo", model="run", output_dir="rl", max_steps=1)
+    assert line["sampler_gap"] < 1e-4
+
+
+def test_the_dry_run_refuses_a_multimodal_llama_4_as_a_reward_model():
+    with pytest.raises(UserError, match="cannot become a reward model"):
+        kit.train("reward", model=kit.tiny("llama4"), dry_run=True)
 
 
 def test_an_adapter_with_padded_embeddings_trains_on():

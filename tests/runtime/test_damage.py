@@ -77,6 +77,27 @@ def test_a_deleted_model_is_made_again_or_named():
         kit.train("sft", output_dir="bare", resume=True)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_final_model_that_is_cut_short_is_passed_over_and_made_again(name):
+    kit.train("sft", **FLAGS)
+    whole = Path("run", name).read_bytes()
+    Path("run", name).write_bytes(whole[:-100])
+    assert runtime.model_in("run") == str(Path("run/checkpoint-2"))
+    kit.train("sft", **FLAGS)
+    assert Path("run", name).read_bytes() == whole
+    assert runtime.model_in("run") == "run"
+
+
+def test_a_checkpoint_without_its_adapters_config_is_passed_over(capsys):
+    kit.train("sft", lora_rank=2, **FLAGS)
+    for path in [*Path("run").glob("adapter_*"), Path("run/checkpoint-2/adapter_config.json")]:
+        path.unlink()
+    assert runtime.model_in("run") == str(Path("run/checkpoint-1"))
+    kit.train("sft", lora_rank=2, **FLAGS)
+    assert "checkpoint-2 is damaged" in capsys.readouterr().err
+    assert kit.same_weights("run", "run/damaged-1-checkpoint-2")
+
+
 def test_mending_a_late_row_of_a_stream_does_not_block_the_resume(monkeypatch):
     monkeypatch.setattr(kit.data._dataset, "_SHUFFLE_WINDOW", 4)
     flags, rows = {"streaming": True, "max_steps": 3, "resume": True}, kit.PAIRS[:12]

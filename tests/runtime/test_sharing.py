@@ -30,6 +30,8 @@ TOKEN = "hf_notARealTokenOnlyForThisTest"
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+        if self.path.endswith("/auth-check/write"):
+            return self.reply({}, 200) if self.server.may_write else self.reply({"error": "Forbidden"}, 403)
         if "/tree/" in self.path:
             return self.reply([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
         if "/api/models/" in self.path and self.server.is_private is None:
@@ -53,7 +55,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
-        if self.path.endswith("/create"):
+        if not server.may_write:
+            self.reply({"error": "You don't have the rights to do that"}, 403)
+        elif self.path.endswith("/create"):
             server.created = json.loads(body)
             if server.is_private is None:
                 server.is_private = bool(server.created.get("private")) or server.created.get("visibility") == "private"
@@ -89,6 +93,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.refuses, server.files = f"http://127.0.0.1:{server.server_port}", False, {}
+        server.may_write = True
         server.is_private = None  # until the repository exists
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
@@ -110,7 +115,7 @@ def test_the_upload_is_the_saved_policy_and_nothing_else(hub, public):
         "save_every": 1,
     }
     kit.train("ppo", push_to_hub="me/model", hub_public=public, **flags)
-    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md"}
+    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "base_weights.json"}
     assert all(content == Path("run", name).read_bytes() for name, content in hub.files.items())
     assert hub.is_private != public
     for path in (os.getcwd(), os.environ["HF_HOME"], str(kit.ROOT)):
@@ -125,7 +130,7 @@ def test_a_push_replaces_another_model_only_if_asked_and_leaves_other_files_alon
         kit.train("dpo", push_to_hub="me/model")
     assert not steps and len(hub.files) == 4
     kit.train("dpo", push_to_hub="me/model", hub_replace=True)
-    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "LICENSE"}
+    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "base_weights.json", "LICENSE"}
 
 
 def test_an_adapters_card_from_the_last_release_is_known_as_ours():
@@ -200,6 +205,24 @@ def test_the_login_is_checked_before_training(hub, monkeypatch):
     monkeypatch.delattr(models, "load_policy")
     with pytest.raises(UserError, match="hf auth login"):
         kit.train("dpo", push_to_hub="me/model")
+
+
+@pytest.mark.parametrize("is_private", [None, True], ids=["a new repository", "one that exists"])
+def test_a_token_that_may_only_read_is_refused_before_training(hub, is_private):
+    hub.is_private = is_private
+    hub.may_write = False
+    with kit.gradients() as steps, pytest.raises(UserError, match="a token that has write access"):
+        kit.train("dpo", push_to_hub="me/model")
+    assert not steps
+    hub.may_write = True
+    kit.train("dpo", push_to_hub="me/model")
+    assert "model.safetensors" in hub.files
+
+
+def test_the_hashes_of_a_merged_models_rows_stay_off_the_hub(hub):
+    kit.train("dpo", push_to_hub="me/model", lora_rank=2, merge_lora=True)
+    assert len(list(Path("run").rglob("trained_prompts.npy"))) == 2
+    assert set(hub.files) == {*os.listdir(kit.tiny()), "README.md", "base_weights.json"}
 
 
 def test_a_failed_upload_keeps_the_model_and_the_advice_works(hub):

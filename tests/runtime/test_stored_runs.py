@@ -44,7 +44,6 @@ def test_one_of_the_first_release_does_too(case):
         ("d846b40", "grpo"),
         ("f6cdbe5", "ppo"),  # with a separate critic
         ("f6cdbe5", "dpo"),  # with LoRA
-        ("f6cdbe5", "reward"),  # with --truncate
     ],
 )
 def test_one_of_a_later_release_does_too(release, script, repeats_the_command):
@@ -58,9 +57,9 @@ def test_one_of_a_later_release_does_too(release, script, repeats_the_command):
         assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("script", ["dpo", "agent"])
-def test_one_whose_rows_are_now_split_otherwise_goes_on_and_says_so(script, capsys):
-    unpack(script)
+@pytest.mark.parametrize(("release", "script"), [("516d416", "dpo"), ("516d416", "agent"), ("f6cdbe5", "reward")])
+def test_one_whose_rows_are_now_split_or_cut_otherwise_goes_on_and_says_so(release, script, capsys):
+    unpack(script, release)
     with kit.gradients() as updates:
         metrics = resume(script, *first_command(script))
     printed = capsys.readouterr()
