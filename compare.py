@@ -2,7 +2,7 @@
 
 With a reward, each model gets a score and a win rate against the baseline. On preference pairs it also gets the
 accuracy of its implicit reward, log pi / reference (Rafailov et al. 2023), or of its score if it is a reward model.
-A run folder says which rows it held out and how they are formatted. Rows that it trained on are left out.
+A run folder says which rows it held out and how they are formatted. Rows that a model was trained on are left out.
 
     python compare.py --model BASE runs/dpo --reward-model REWARD_MODEL
 
@@ -28,7 +28,7 @@ from plainrlhf import console, data, models, parallel, report, runtime, scoring
 from plainrlhf.console import NOT_INHERITED, PATH, Count, NonNegative, Seed, Whole
 from plainrlhf.report import Figures, Shown, SideBySide
 
-ANSWERS_AT_ONCE = 256  # a process
+ANSWERS_AT_ONCE = 256  # in each process
 EPISODES_AT_ONCE = 32
 FILES = ["report.html", "scores.jsonl", "answers.jsonl", "best.jsonl", "pairs.jsonl"]
 
@@ -41,31 +41,31 @@ class Config:
     model: Annotated[list[str], PATH] = field(default_factory=list)
     """Hub ids, models, adapters, checkpoints or run folders."""
     ref_model: Annotated[str | None, PATH] = None
-    """What the KL and the implicit reward are measured from. By default the first model."""
+    """The model that the KL and the implicit reward are measured from. By default it is the first model."""
     chat_template: Annotated[str | None, PATH] = None
-    """A Jinja file, or a model whose template all should use."""
+    """A chat template for all models: a Jinja file, or the name of a model that has one."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
 
     # Sampling
     max_new_tokens: Whole | None = None
-    """The longest answer: as in training, or 512. 0 samples nothing, which leaves the accuracy on pairs."""
+    """The most tokens in an answer: by default as in training, or 512. With 0, only pairs are ranked."""
     temperature: NonNegative = 1.0
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy decoding."""
     max_turns: Count | None = None
-    """Responses in an episode, with --env: as in training, or 8."""
+    """With --env, the most responses in an episode: by default as in training, or 8."""
     best_of: Count = 1
     """Answers to each prompt. Above 1, also report best-of-n, and write the last model's best answers as data."""
     seed: Seed = 0
-    """Decides the draws."""
+    """The seed of the random draws, which all models share."""
 
     # Judging
     pass_score: float | None = None
-    """The score from which an answer counts for pass@n, 1 by default. If given, the data written needs it too."""
+    """The lowest score that counts for pass@n, 1 by default. If it is given, a best answer must reach it too."""
     trained_rows: bool = False
-    """Also judge on prompts that a run in --model was trained on."""
+    """Also judge on prompts that a model in --model was trained on."""
     output_dir: Annotated[str | None, NOT_INHERITED] = None
-    """Gets report.json and report.html; runs/compare-TIMESTAMP by default."""
+    """The folder for report.json and report.html. By default it is runs/compare-TIMESTAMP."""
 
     source: data.Flags = field(default_factory=data.Flags)
     rewards: scoring.Flags = field(default_factory=scoring.Flags)
@@ -95,20 +95,21 @@ class Config:
 
 class Estimate(NamedTuple):
     value: float
-    interval: list[float] | None  # 95%
+    interval: list[float] | None  # at 95% confidence
 
     def named(self, name: str) -> Figures:
         return {name: self.value, f"{name}_interval": self.interval}
 
 
 def wins(difference: Tensor) -> Tensor:
-    """1, 0, or a half for a tie. NaN stays NaN."""
+    """1 where the difference is positive, 0 where it is negative, and a half for a tie. NaN stays NaN."""
     return (difference.sign() + 1).where(~difference.isnan(), math.nan) / 2
 
 
 def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Estimate:
-    """The mean by weights that sum to 1. A prompt's outcomes go together, and so count as one draw.
+    """The weighted mean of the outcomes, for weights that sum to 1.
 
+    The outcomes of one prompt are correlated, so the interval counts each prompt as one draw.
     Two prompts won and two lost are added (Agresti and Coull 1998), or a few that all agree would give certainty.
     """
     if not len(outcomes):
@@ -129,13 +130,17 @@ def weighted_rate(outcomes: Tensor, weights: Tensor, prompt_of: Tensor) -> Estim
 
 
 def rate_with_interval(outcomes: Tensor, prompt_of: Tensor) -> Estimate:
+    """The mean of the outcomes that are not NaN. `prompt_of` says which prompt each belongs to."""
     known = ~outcomes.isnan()
     outcomes = outcomes[known].double()
     return weighted_rate(outcomes, torch.ones_like(outcomes) / len(outcomes), prompt_of[known])
 
 
 def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tensor) -> Estimate:
-    """Where a fit of the outcomes to which answer is longer, and by how much, passes through equal lengths."""
+    """The win rate that a linear regression predicts for answers of equal length.
+
+    It regresses the outcomes on the difference in length and on that difference's sign, and takes the intercept.
+    """
     known = ~outcomes.isnan()
     extra = extra_length[known].double()
     if not len(extra) or extra.min() > 0 or extra.max() < 0:
@@ -143,12 +148,12 @@ def rate_at_equal_length(outcomes: Tensor, extra_length: Tensor, prompt_of: Tens
     features = [torch.ones_like(extra), extra.sign()]
     if len(extra.unique()) > 3:
         features.append(extra)
-    weights = torch.stack(features, dim=1).pinverse()[0]  # each outcome's, in the intercept
+    weights = torch.stack(features, dim=1).pinverse()[0]  # the intercept is this weighted sum of the outcomes
     return weighted_rate(outcomes[known].double(), weights, prompt_of[known])
 
 
 def mean_with_interval(values: Tensor) -> Estimate:
-    """Of (P, N), by Student's t. A prompt's answers go together, and so count as one draw."""
+    """The mean of values (P, N), with an interval by Student's t that counts each prompt as one draw."""
     from scipy import stats
 
     means = values.double().nanmean(1)
@@ -162,13 +167,15 @@ def mean_with_interval(values: Tensor) -> Estimate:
 
 def equal_groups(scores: Tensor) -> float:
     """The share of prompts whose answers (P, N) all score alike. GRPO learns nothing from those."""
-    return ((scores - scores.nanmedian(1, keepdim=True).values).nan_to_num() == 0).all(1).float().mean().item()
+    deviations = (scores - scores.nanmedian(1, keepdim=True).values).nan_to_num()
+    return (deviations == 0).all(1).float().mean().item()
 
 
 def best_of(scores: Tensor, n: int) -> float:
     """The expected best of n among each prompt's N scores (P, N), over all ways to pick them. On 0 and 1, pass@n."""
     count = scores.shape[1]
-    chances = [math.comb(rank, n - 1) / math.comb(count, n) for rank in range(count)]  # that this one is the best
+    # The chance that the answer with `worse` answers below it is the best of the n that are picked.
+    chances = [math.comb(worse, n - 1) / math.comb(count, n) for worse in range(count)]
     return (scores.double().sort(1).values @ torch.tensor(chances, dtype=torch.float64)).mean().item()
 
 
@@ -178,7 +185,7 @@ def best_of_kl(n: int) -> float:
 
 
 def variety(texts: list[str]) -> float:
-    """The share of word pairs that differ. It falls when a model repeats itself."""
+    """The share of all bigrams of words that are distinct. It falls when a model repeats itself."""
     pairs = [pair for text in texts for pair in itertools.pairwise(text.split())]
     return len(set(pairs)) / len(pairs) if pairs else math.nan
 
@@ -188,15 +195,40 @@ def variety(texts: list[str]) -> float:
 
 @dataclass
 class Answers:
-    """N to each prompt. The tensors are (P, N), and NaN where they do not apply."""
+    """One model's N answers to each prompt. The tensors are (P, N), and NaN where they do not apply."""
 
     texts: list[list[str]]
     score: Tensor
     length: Tensor
     ended: Tensor
     kl: Tensor  # log pi / reference
-    each_reward: dict[str, Tensor]  # or an environment's metrics
-    logged: dict[str, float] = field(default_factory=dict)  # by the reward functions
+    each_reward: dict[str, Tensor]  # each reward by its name, or an environment's metrics
+    logged: dict[str, float] = field(default_factory=dict)  # the means of what the reward functions logged
+
+
+@dataclass
+class Compared:
+    """One of the models, and what has been measured of it so far."""
+
+    name: str  # as the user gave it
+    flags: models.Flags  # `flags.model` is what to load, which may be a checkpoint inside that folder
+    tokenizer: data.Tokenizer
+    is_reward_model: bool
+    figures: Figures
+    answers: Answers | None = None
+
+
+@dataclass
+class Rows:
+    """What the models are judged on."""
+
+    source: data.Flags  # selects the rows
+    formatted: data.Flags  # the same, with the chat format that the policies were trained in
+    trained: list[report.History]  # what these models were trained on is left out
+    prompts: list[Prompt] = field(default_factory=list)
+    origins: list[dict[str, Any]] = field(default_factory=list)  # for each prompt, the rows that it came from
+    tasks: data.Dataset | None = None  # with --env
+    pairs: data.Dataset | None = None  # in the first policy's tokens
 
 
 def log_ratios(
@@ -216,7 +248,10 @@ def log_ratios(
 
 
 def in_batches(items: list[Any], size: int, config: Config) -> Iterator[list[Any]]:
-    """Each item --best-of times. Every model gets the same draws, so that one ties with itself."""
+    """Batches that hold each item --best-of times.
+
+    Each batch seeds the random generator, so all models get the same draws, and a model ties with itself.
+    """
     size = max(1, size // config.best_of)
     for start in console.progress("answering", iterable=range(0, len(items), size), unit="batch"):
         torch.manual_seed((config.seed + start * 2**20) % 2**64)
@@ -224,7 +259,7 @@ def in_batches(items: list[Any], size: int, config: Config) -> Iterator[list[Any
 
 
 def as_answers(records: list[dict[str, Any]], config: Config) -> Answers:
-    """From a record of each answer, in which all but the text are numbers."""
+    """Gather a record of each answer, with its "text" and its numbers, into tensors (P, N)."""
     texts = [record.pop("text") for record in records]
     names = dict.fromkeys(name for record in records for name in record)
     columns = {name: [float(record.get(name, math.nan)) for record in records] for name in names}
@@ -241,6 +276,7 @@ def answer(
     config: Config,
     workers: parallel.Workers,
 ) -> Answers:
+    """Sample and score --best-of answers to each prompt."""
     tokenizer = policy.tokenizer
     records = []
     logged: dict[str, list[float]] = defaultdict(list)
@@ -277,7 +313,7 @@ def play(
     config: Config,
     workers: parallel.Workers,
 ) -> Answers:
-    """As agent.py does. An answer is a whole episode after its opening, and its score is the sum of the rewards."""
+    """Play episodes as agent.py does. An answer is a whole episode, and its score is the sum of its rewards."""
     room = tasks.max_length - config.answer_limit
     records: list[dict[str, Any]] = []
     for rows in in_batches(list(tasks), EPISODES_AT_ONCE, config):
@@ -303,6 +339,7 @@ def play(
 
 
 def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
+    """The figures for one model's answers. Its win rates are against the `first` model's."""
     figures: Figures = {"length": ours.length.mean().item(), "ended": ours.ended.mean().item()}
     for name, values in {"score": ours.score, "kl": ours.kl}.items():
         figures |= mean_with_interval(values).named(name)
@@ -328,7 +365,7 @@ def judge_answers(ours: Answers, first: Answers, config: Config) -> Figures:
 
 
 def pair_margins(model: models.Model, dataset: data.Dataset, workers: parallel.Workers) -> Tensor:
-    """A reward model's scores or a policy's log-probs, chosen less rejected: (B,)."""
+    """For each pair, the chosen answer's score or log-prob minus the rejected answer's: (B,)."""
 
     def of_some(pairs: list[Pair]) -> Tensor:
         chosen, rejected = model(common.collate_pairs(pairs)).view(2, len(pairs), -1).sum(2)
@@ -340,7 +377,7 @@ def pair_margins(model: models.Model, dataset: data.Dataset, workers: parallel.W
 
 
 def policy_margins(flags: models.Flags, own: data.Tokenizer, pairs: data.Dataset, workers: parallel.Workers) -> Tensor:
-    """NaN if it has another vocabulary than the pairs."""
+    """Load a policy and give its `pair_margins`. They are NaN if the pairs are in another vocabulary."""
     policy = load_policy(flags, own, workers)
     if not models.reads_ids_of(policy, pairs.tokenizer):
         return torch.full((len(pairs),), math.nan)
@@ -364,7 +401,8 @@ def verdict_on_answers(figures: Figures, baseline: str, doubts_length: bool = Tr
         return f"{name} loses to {baseline}."
     if low <= 0.5:
         return f"{name} is within the noise of {baseline}."
-    return f"{name} beats {baseline}.{caveat_on_length(figures) * doubts_length}"
+    caveat = caveat_on_length(figures) if doubts_length else ""
+    return f"{name} beats {baseline}.{caveat}"
 
 
 def caveat_on_length(figures: Figures) -> str:
@@ -380,7 +418,7 @@ def caveat_on_length(figures: Figures) -> str:
 
 
 def caveat_on_rewards(figures: Figures, baseline: Figures) -> str:
-    """A sum can rise on one reward alone."""
+    """A sentence that names the rewards on which a winner gained nothing, since their sum can rise on one alone."""
     ours = figures["parts"]
     rewards = [name for name in ours if name.startswith("reward/") and f"{name}_interval" in ours]
     stalled = [name for name in rewards if (ours[name] or 0) <= (baseline["parts"][name] or 0)]
@@ -410,28 +448,46 @@ def usable(answers: Answers, config: Config) -> Tensor:
     if config.pass_score is not None:
         has_failed = scores < config.pass_score
     else:
-        has_failed = (scores == scores[:, :1]).all(1, keepdim=True) & (scores <= 0)  # none is any better
+        all_score_alike = (scores == scores[:, :1]).all(1, keepdim=True)
+        has_failed = all_score_alike & (scores <= 0)
         for reward in answers.each_reward.values():
-            if ((reward == 0) | (reward == 1) | reward.isnan()).all():  # it is a check
+            is_pass_or_fail = ((reward == 0) | (reward == 1) | reward.isnan()).all()
+            if is_pass_or_fail:
                 has_failed |= reward == 0
     return answers.ended.bool() & ~has_failed
 
 
 class Candidate(NamedTuple):
+    """One answer. The score comes first, so `max` finds the best."""
+
     score: float
     text: str
     has_ended: bool
     is_usable: bool
 
 
+def candidates(answers: Answers, config: Config) -> list[list[Candidate]]:
+    """For each prompt, its answers that have a score and are not blank."""
+    is_usable = usable(answers, config)
+    groups = []
+    for row, texts in enumerate(answers.texts):
+        scores = answers.score[row].tolist()
+        group = map(Candidate, scores, texts, answers.ended[row].bool().tolist(), is_usable[row].tolist())
+        groups.append([each for each in group if math.isfinite(each.score) and each.text.strip()])
+    return groups
+
+
 def training_data(
     prompts: list[Prompt], origins: list[dict[str, Any]], answers: Answers, config: Config
 ) -> dict[str, str]:
-    """answers.jsonl has all that have a score, pairs.jsonl the best against the worst, and best.jsonl the best."""
+    """The text of three files to train on, by their names.
+
+    answers.jsonl has all answers that have a score, pairs.jsonl the best against the worst, and best.jsonl the best.
+    Each row also gets its prompt's `origins`: the columns that tie it to the rows which the prompt came from.
+    """
     files: dict[str, list[dict[str, object]]] = {"answers.jsonl": [], "pairs.jsonl": [], "best.jsonl": []}
-    columns = (answers.score.tolist(), answers.texts, answers.ended.bool().tolist(), usable(answers, config).tolist())
-    for prompt, origin, *own in zip(prompts, origins, *columns, strict=True):
-        if not (group := [each for each in map(Candidate, *own) if math.isfinite(each.score) and each.text.strip()]):
+    for prompt, origin, group in zip(prompts, origins, candidates(answers, config), strict=True):
+        if not group:
             continue
         row: dict[str, object] = {"prompt": prompt.text} | origin
         if prompt.template_kwargs:
@@ -441,7 +497,8 @@ def training_data(
             row | {"answers": list(map(prompt.reply, texts)), "scores": scores, "ended": ended}
         )
 
-        best, worst = max(group), min(group)
+        best = max(group)
+        worst = min(group)
         if best.score > worst.score and (config.pass_score is None or best.score >= config.pass_score):
             pair = {"chosen": prompt.reply(best.text), "rejected": prompt.reply(worst.text)}
             files["pairs.jsonl"].append(
@@ -461,16 +518,8 @@ def training_data(
 # The report
 
 
-class Judged(NamedTuple):
-    """One model."""
-
-    figures: Figures
-    answers: Answers | None
-    metrics: list[dict[str, Any]]  # the lines of its run's log
-
-
 def without_nan(value: Any) -> Any:
-    """JSON has none."""
+    """The value with None in place of every NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -484,7 +533,7 @@ def verdicts(results: list[Figures], baseline: Figures, config: Config) -> list[
     lines = []
     for figures in results:
         if figures is not baseline and figures.get("win_rate") is not None:
-            # A check of the answer pays nothing for being short. A reward model may.
+            # Only a reward model may pay for being short, so without one, a shorter winner raises no doubt.
             doubts_length = bool(config.rewards.reward_model) or figures["length"] > baseline["length"]
             lines.append(
                 verdict_on_answers(figures, baseline["name"], doubts_length) + caveat_on_rewards(figures, baseline)
@@ -495,30 +544,29 @@ def verdicts(results: list[Figures], baseline: Figures, config: Config) -> list[
     return lines
 
 
-def side_by_side(prompts: list[Prompt], judged: list[Judged]) -> list[SideBySide]:
-    """The largest differences first."""
+def side_by_side(prompts: list[Prompt], answers_of: list[tuple[str, Answers]]) -> list[SideBySide]:
+    """Each prompt with every model's first answer. The prompts whose answers differ most come first."""
     rows = []
     for row, prompt in enumerate(prompts):
         text = prompt.text
         if not isinstance(text, str):
             text = "\n".join(f"{message['role']}: {message['content']}" for message in text)
         shown = [
-            Shown(figures["name"], answers.texts[row][0], without_nan(answers.score[row, 0].item()))
-            for figures, answers, _ in judged
-            if answers
+            Shown(name, answers.texts[row][0], without_nan(answers.score[row, 0].item()))
+            for name, answers in answers_of
         ]
         rows.append(SideBySide(text, shown))
     return sorted(rows, key=SideBySide.difference, reverse=True)
 
 
 def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> str:
-    """What was measured."""
+    """A few sentences for the top of the report, on the data and on how the answers were sampled."""
     text = ", ".join(source.eval_dataset or source.datasets) or "The examples"
     if source.eval_split:
         text += f", split {source.eval_split}"
     if source.eval_fraction:
         text += f", with {source.eval_fraction:.0%} held out"
-    text += f": {prompts:,} prompts" + f" and {pairs:,} pairs" * bool(pairs) + "."
+    text += f": {prompts:,} prompts and {pairs:,} pairs." if pairs else f": {prompts:,} prompts."
     if prompts:
         text += f" Answers to each: {config.best_of}, of up to {config.answer_limit} tokens,"
         text += f" at temperature {config.temperature:g} and with seed {config.seed}."
@@ -527,54 +575,63 @@ def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> st
     return f"{text} The reference is {config.ref_model or 'the first model'}."
 
 
-def scores_by_prompt(prompts: list[Prompt], answered: list[Judged]) -> str:
+def scores_by_prompt(prompts: list[Prompt], answers_of: list[tuple[str, Answers]]) -> str:
     """scores.jsonl: a line for each prompt, with each model's answers and their numbers."""
     lines = []
     for row, prompt in enumerate(prompts):
-        own = []
-        for figures, answers, _ in answered:
-            assert answers
+        of_models = []
+        for name, answers in answers_of:
             numbers = answers.each_reward | {"score": answers.score, "kl": answers.kl, "length": answers.length}
-            texts = {
-                "name": figures["name"],
-                "answers": answers.texts[row],
-                "ended": answers.ended[row].bool().tolist(),
-            }
-            own.append(texts | {name: values[row].tolist() for name, values in numbers.items()})
-        lines.append(json.dumps(without_nan({"prompt": prompt.text, "models": own})) + "\n")
+            texts = {"name": name, "answers": answers.texts[row], "ended": answers.ended[row].bool().tolist()}
+            of_models.append(texts | {key: values[row].tolist() for key, values in numbers.items()})
+        lines.append(json.dumps(without_nan({"prompt": prompt.text, "models": of_models})) + "\n")
     return "".join(lines)
 
 
 def write_report(
-    judged: list[Judged],
-    prompts: list[Prompt],
-    origins: list[dict[str, Any]],
-    setting: str,
-    folder: runtime.ReportFolder,
-    config: Config,
+    compared: list[Compared], rows: Rows, pair_count: int, folder: runtime.ReportFolder, config: Config
 ) -> None:
-    results = [each.figures for each in judged]
-    answered = [each for each in judged if each.answers]
-    sentences = verdicts(results, baseline=(answered or judged)[0].figures, config=config)
-    rows = side_by_side(prompts, judged)
-    for row in rows[:3]:
+    """Print a few answers, the tables and the verdicts, and write the report's files."""
+    results = [without_nan(model.figures) for model in compared]
+    answers_of = [(model.name, model.answers) for model in compared if model.answers]
+    baseline = next((figures for figures in results if "length" in figures), results[0])  # the first that answered
+    sentences = verdicts(results, baseline, config)
+    shown = side_by_side(rows.prompts, answers_of)
+    for row in shown[:3]:
         console.say(f"\n{row.prompt[-200:]!r}")
         for name, text, _ in row.answers:
             console.say(f"  {name}: {text[:240]!r}")
     console.say("\n" + "\n\n".join([*map(console.aligned, report.tables(results)), "\n".join(sentences)]))
 
-    page = report.page(setting, sentences, results, [each.metrics for each in judged], rows)
-    files = {"report.html": page, "scores.jsonl": scores_by_prompt(prompts, answered)}
-    if config.best_of > 1 and answered and answered[-1].answers and not config.environment.env:
-        files |= training_data(prompts, origins, answered[-1].answers, config)
-    folder.write(
-        {"models": results, "verdicts": sentences, "prompts": len(prompts), "flags": console.flags(config)}, files
-    )
+    setting = describe(rows.source, len(rows.prompts), pair_count, config)
+    logs = [runtime.metrics_of(model.flags.model) for model in compared]
+    files = {
+        "report.html": report.page(setting, sentences, results, logs, shown),
+        "scores.jsonl": scores_by_prompt(rows.prompts, answers_of),
+    }
+    if config.best_of > 1 and answers_of and not config.environment.env:
+        _, last_answers = answers_of[-1]
+        files |= training_data(rows.prompts, rows.origins, last_answers, config)
+    summary = {"models": results, "verdicts": sentences, "prompts": len(rows.prompts), "flags": console.flags(config)}
+    folder.write(summary, files)
+
+
+# The stages of a comparison
+
+
+def find_model(name: str, config: Config) -> Compared:
+    """The model's tokenizer and kind. Its weights are not loaded yet."""
+    flags = models.Flags(runtime.model_in(name), config.chat_template, trust_remote_code=config.trust_remote_code)
+    return Compared(name, flags, models.load_tokenizer(flags), models.is_scorer(flags), figures={"name": name})
 
 
 def as_in_training(config: Config, runs: list[report.PastRun]) -> Config:
-    """The runs' limits and reward model, unless others are given. Code is never run because a run folder names it."""
-    config = report.as_in_training(report.as_in_training(config, runs, "max_new_tokens"), runs, "max_turns")
+    """The config with the runs' limits and reward model, unless the user gave others.
+
+    A run's reward functions and environment are only suggested: code is never run because a run folder names it.
+    """
+    config = report.as_in_training(config, runs, "max_new_tokens")
+    config = report.as_in_training(config, runs, "max_turns")
     config = replace(config, source=report.as_in_training(config.source, runs, "max_length", "truncate"))
     if config.has_reward:
         return config
@@ -587,7 +644,10 @@ def as_in_training(config: Config, runs: list[report.PastRun]) -> Config:
 
 
 def load_policy(flags: models.Flags, tokenizer: data.Tokenizer, workers: parallel.Workers) -> models.Policy:
-    """In bf16 as a server has it, whatever dtype it was saved in. Otherwise the dtypes would pass for a difference."""
+    """The frozen policy. With bf16 precision its weights are rounded to bf16, whatever dtype they were saved in.
+
+    Otherwise a difference between two models' dtypes would pass for a difference in what they learned.
+    """
     policy = models.load_reference(flags.model, flags, tokenizer, workers, "--model")
     for name, weight in policy.named_parameters():
         if workers.compute_dtype == torch.bfloat16 and weight.is_floating_point() and "lora_" not in name:
@@ -595,102 +655,128 @@ def load_policy(flags: models.Flags, tokenizer: data.Tokenizer, workers: paralle
     return workers.prepare(policy)
 
 
+def find_rows(compared: list[Compared], reference: Compared | None, runs: list[report.PastRun], config: Config) -> Rows:
+    """The held-out rows that no model was trained on, as prompts or tasks to answer and as pairs to rank."""
+    policies = [model for model in compared if not model.is_reward_model]
+    has_env = bool(config.environment.env)
+    only_picks_answers = len(compared) == 1 and config.best_of > 1  # they are to train on, so any prompt will do
+    if config.trained_rows or only_picks_answers:
+        source = config.source
+        trained = []
+    else:
+        source = report.held_out_by(runs, config.source, for_agents=has_env)
+        trained = report.histories([model.flags.model for model in compared], runs)
+    has_pairs = not has_env and data.holds_pairs(source)
+    if not has_pairs and (len(policies) < len(compared) or not config.answer_limit):
+        raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
+    if not policies or not reference:
+        return Rows(source, source, trained)
+
+    tokenizers = [model.tokenizer for model in (reference, *policies)]
+    report.share_chat_template(tokenizers)
+    rows = Rows(source, report.formatted_for(tokenizers, runs, source), trained)
+    tokenizer = policies[0].tokenizer
+    if has_env:
+        rows.tasks = report.tasks_to_judge(rows.formatted, tokenizer, trained)
+        rows.prompts = [Prompt([], json.dumps(task, ensure_ascii=False)) for task in rows.tasks]  # for the report
+    elif config.answer_limit:
+        rows.prompts, rows.origins = report.prompts_to_judge(rows.formatted, tokenizer, trained, config.answer_limit)
+    if has_pairs:
+        rows.pairs = report.pairs_to_judge(rows.formatted, tokenizer, trained)
+    return rows
+
+
+def judge_by_answers(
+    policies: list[Compared], reference: Compared, rows: Rows, config: Config, workers: parallel.Workers
+) -> None:
+    """Give each policy its answers and their figures. Only the reference and the reward model stay loaded."""
+    first = policies[0]
+    rewards = None
+    if config.has_reward and not rows.tasks:
+        rewards = scoring.Rewards(config.rewards, first.flags, first.tokenizer, workers, None, common.collate)
+    reference_policy = None if reference is first else load_policy(reference.flags, reference.tokenizer, workers)
+    for model in policies:
+        console.say(f"--- {model.name}")
+        if rows.tasks:
+            environments = scoring.Environments(config.environment, rows.formatted, model.tokenizer, workers)
+            scoring.check_environment(environments, [rows.tasks], workers, calls_it=False)
+        policy = load_policy(model.flags, model.tokenizer, workers)
+        reference_policy = reference_policy or policy
+        if rows.tasks:
+            model.answers = play(policy, reference_policy, environments, rows.tasks, config, workers)
+        else:
+            prompts = rows.prompts
+            if model.tokenizer.fingerprint() != first.tokenizer.fingerprint():
+                prompts = [report.encoded_for(model.tokenizer, prompt, config.answer_limit) for prompt in prompts]
+            model.answers = answer(policy, reference_policy, prompts, rewards, config, workers)
+        assert first.answers is not None
+        model.figures |= judge_answers(model.answers, first.answers, config)
+        del policy
+        gc.collect()
+
+
+def judge_by_implicit_reward(
+    policies: list[Compared], reference: Compared, pairs: data.Dataset, workers: parallel.Workers
+) -> None:
+    """Give each policy the accuracy with which log pi / reference ranks the pairs."""
+    gc.collect()  # frees the models that sampled
+    reference_margins = policy_margins(reference.flags, reference.tokenizer, pairs, workers)
+    for model in policies:
+        gc.collect()  # frees the model before this one
+        if model is reference:
+            margins = reference_margins
+        else:
+            margins = policy_margins(model.flags, model.tokenizer, pairs, workers)
+        model.figures |= judge_pairs(margins - reference_margins, pairs)
+
+
+def judge_reward_model(model: Compared, rows: Rows, runs: list[report.PastRun], workers: parallel.Workers) -> int:
+    """Give a reward model the accuracy with which its scores rank the pairs. Returns the number of pairs."""
+    gc.collect()  # frees the model before this one
+    source = report.formatted_for([model.tokenizer], runs, rows.source)
+    # Loading the model settles how its texts end, so the pairs are tokenized after that.
+    scorer = models.load_reward_model(model.flags.model, None, model.flags, workers, model.tokenizer, as_pair=False)
+    pairs = report.pairs_to_judge(source, model.tokenizer, rows.trained, for_scorer=True)
+    model.figures |= judge_pairs(pair_margins(workers.prepare(scorer), pairs, workers), pairs)
+    return len(pairs)
+
+
 def main(config: Config) -> None:
-    # 1. Find the models.
     if not config.model:
         raise console.UserError("Name the models: --model BASELINE [OTHER ...]")
     workers = parallel.Workers(config.compute)
     inputs = config.source.datasets + config.source.eval_dataset
     folder = runtime.ReportFolder(config.output_dir, "compare", FILES, inputs, workers)
-    paths = list(map(runtime.model_in, config.model))
-    flags = [models.Flags(path, config.chat_template, trust_remote_code=config.trust_remote_code) for path in paths]
-    tokenizers = list(map(models.load_tokenizer, flags))
-    policies = [index for index, each in enumerate(flags) if not models.is_scorer(each)]
-    readers = [tokenizers[index] for index in policies]
-    if config.ref_model:
-        ref_flags = replace(flags[0], model=runtime.model_in(config.ref_model))
-        readers.insert(0, models.load_tokenizer(ref_flags))
+
+    # 1. Find the models.
+    compared = [find_model(name, config) for name in config.model]
+    policies = [model for model in compared if not model.is_reward_model]
+    reward_models = [model for model in compared if model.is_reward_model]
+    reference = find_model(config.ref_model, config) if config.ref_model else next(iter(policies), None)
 
     # 2. Find the rows.
-    runs = report.past_runs(paths)
+    runs = report.past_runs([model.flags.model for model in compared])
     config = as_in_training(config, runs)
     if config.best_of > 1 and not (config.temperature and config.answer_limit and config.has_reward):
         raise console.UserError("--best-of needs a reward, and --temperature and --max-new-tokens above 0.")
-    only_picks_answers = len(paths) == 1 and config.best_of > 1  # to train on, so any prompt will do
-    keeps_trained = config.trained_rows or only_picks_answers
-    guarded = [] if keeps_trained else report.histories(paths, runs)
-    has_env = bool(config.environment.env)
-    source = report.held_out_by([] if keeps_trained else runs, config.source, for_agents=has_env)
-    has_pairs = not has_env and data.holds_pairs(source)
-    if not has_pairs and (len(policies) < len(paths) or not config.answer_limit):
-        raise console.UserError("A reward model in --model, and --max-new-tokens 0, need a --dataset of pairs.")
-    prompts: list[Prompt] = []
-    origins: list[dict[str, Any]] = []
-    pairs = tasks = rewards = None
-    if policies:
-        first_tokenizer = tokenizers[policies[0]]
-        # This also lends a chat template to a tokenizer that needs one.
-        formatted = report.formatted_for(readers, runs, source)
-        if has_env:
-            tasks = report.tasks_to_judge(formatted, first_tokenizer, guarded)
-            prompts = [Prompt([], json.dumps(row, ensure_ascii=False)) for row in tasks]  # for the report
-        elif config.answer_limit:
-            prompts, origins = report.prompts_to_judge(formatted, first_tokenizer, guarded, config.answer_limit)
-        if has_pairs:
-            pairs = report.pairs_to_judge(formatted, first_tokenizer, guarded)
-        if config.has_reward and not has_env:
-            rewards = scoring.Rewards(config.rewards, flags[0], first_tokenizer, workers, None, common.collate)
+    rows = find_rows(compared, reference, runs, config)
 
-    # 3. Sample from each policy. Only the reference and the reward model stay in memory beside it.
-    results: list[Figures] = [{"name": name} for name in config.model]
-    answers: dict[int, Answers] = {}
-    reference = load_policy(ref_flags, readers[0], workers) if config.ref_model and prompts else None
-    for index in policies if prompts else []:
-        console.say(f"--- {config.model[index]}")
-        tokenizer = tokenizers[index]
-        if tasks:
-            environments = scoring.Environments(config.environment, formatted, tokenizer, workers)
-            scoring.check_environment(environments, [tasks], workers, calls_it=False)
-        policy = load_policy(flags[index], tokenizer, workers)
-        reference = reference or policy
-        if tasks:
-            answers[index] = play(policy, reference, environments, tasks, config, workers)
-        else:
-            own_prompts = prompts
-            if tokenizer.fingerprint() != first_tokenizer.fingerprint():
-                own_prompts = [report.encoded_for(tokenizer, each, config.answer_limit) for each in prompts]
-            answers[index] = answer(policy, reference, own_prompts, rewards, config, workers)
-        results[index] |= judge_answers(answers[index], answers[policies[0]], config)
-        del policy
-        gc.collect()
-    del reference, rewards
+    # 3. Sample from each policy.
+    if reference and rows.prompts:
+        judge_by_answers(policies, reference, rows, config, workers)
 
-    # 4. Rank the pairs, with one model in memory at a time. In bf16, rounding would hide a small margin.
+    # 4. Rank the pairs, with one model in memory at a time. This is in fp32, since bf16 would hide a small margin.
     exact = parallel.Workers(replace(config.compute, precision="fp32"))
-    pair_count = len(pairs or ())
-    if pairs:
-        ref_margins = policy_margins(ref_flags if config.ref_model else flags[policies[0]], readers[0], pairs, exact)
-    for index, (own, tokenizer) in enumerate(zip(flags, tokenizers, strict=True)):
-        if index not in policies:
-            own_source = report.formatted_for([tokenizer], runs, source)
-            scorer = exact.prepare(models.load_reward_model(own.model, None, own, exact, tokenizer, as_pair=False))
-            own_pairs = report.pairs_to_judge(own_source, tokenizer, guarded, for_scorer=True)
-            results[index] |= judge_pairs(pair_margins(scorer, own_pairs, exact), own_pairs)
-            pair_count = len(own_pairs)
-            del scorer
-        elif pairs:
-            is_reference = index == policies[0] and not config.ref_model
-            margins = (ref_margins if is_reference else policy_margins(own, tokenizer, pairs, exact)) - ref_margins
-            results[index] |= judge_pairs(margins, pairs)
-        gc.collect()
+    pair_count = 0
+    if reference and rows.pairs:
+        judge_by_implicit_reward(policies, reference, rows.pairs, exact)
+        pair_count = len(rows.pairs)
+    for model in reward_models:
+        pair_count = judge_reward_model(model, rows, runs, exact)
 
     # 5. Report.
-    judged = [
-        Judged(without_nan(results[index]), answers.get(index), runtime.metrics_of(path))
-        for index, path in enumerate(paths)
-    ]
     if workers.is_main:
-        write_report(judged, prompts, origins, describe(source, len(prompts), pair_count, config), folder, config)
+        write_report(compared, rows, pair_count, folder, config)
     workers.accelerator.wait_for_everyone()
 
 

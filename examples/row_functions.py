@@ -13,7 +13,9 @@ Row = dict[str, Any]
 def helpsteer(row: Row) -> Row:
     """HelpSteer2's and HelpSteer3's preferences. They go from -3 to 3, and above 0 the second answer is better."""
     if "context" in row:
-        prompt, answers, preference = row["context"], [row["response1"], row["response2"]], row["overall_preference"]
+        prompt = row["context"]
+        answers = [row["response1"], row["response2"]]
+        preference = row["overall_preference"]
     else:
         prompt = _helpsteer_chat(row["prompt"])
         answers = [row["response_1"], row["response_2"]]
@@ -27,6 +29,7 @@ def helpsteer_ratings(row: Row) -> Row:
 
 
 def _helpsteer_chat(prompt: str) -> list[Row]:
+    """HelpSteer2 writes a chat as one string, with <extra_id_1> and the role before each later turn."""
     parts = ["User", *re.split(r"\n?<extra_id_1>(User|Assistant)\n", prompt)]
     return [{"role": role.lower(), "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
 

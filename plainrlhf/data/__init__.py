@@ -5,8 +5,12 @@
 `train` is a `Dataset` of `Pair`s, and `evals` holds the evaluation sets by name. `load_texts` gives `Tokens`,
 `load_prompts` gives `Prompt`s, `load_labelled` gives `Labelled` answers, and `load_tasks` gives the rows themselves.
 Tokens, pairs and prompts have their row's other columns in `.columns`.
-Each of these also fits the tokenizer to the training set, since a saved tokenizer says whether its model expects chats.
+Each `load_` function also fits the tokenizer to the training set, since a saved tokenizer says whether its model
+expects chats.
 A row that cannot be used is dropped and counted. docs/data.md shows the layouts, and which tokens are trained.
+
+A row passes through `_sources` (files, splits, --row-fn), `_parser` (which column is which), `_reader` (tokens) and
+`_cache`, and `_dataset` hands out the result.
 """
 
 from plainrlhf.chat import Tokenizer, base_model, load_tokenizer

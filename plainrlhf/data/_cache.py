@@ -14,30 +14,42 @@ import pyarrow as pa
 from plainrlhf import console
 from plainrlhf._checksum import checksum
 from plainrlhf.console import UserError
-from plainrlhf.data import _prompt_boundary
+from plainrlhf.data import _prompt_identity
 from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._reader import Entry, digest, question_hash
 
 _SCHEMA = pa.schema(
-    dict.fromkeys(["ids", "edges"], pa.list_(pa.list_(pa.int32())))
-    | dict.fromkeys(["row", "hash", "question", "source"], pa.int64())
-    | {"known_by": pa.list_(pa.int64())}
-    | dict.fromkeys(["more", "others", "split"], pa.string())
+    {
+        "row": pa.int64(),
+        "ids": pa.list_(pa.list_(pa.int32())),
+        "edges": pa.list_(pa.list_(pa.int32())),
+        "hash": pa.int64(),
+        "question": pa.int64(),
+        "known_by": pa.list_(pa.int64()),
+        "split": pa.string(),
+        "source": pa.int64(),
+        "more": pa.string(),
+        "others": pa.string(),
+    }
 )
+_CHUNK = 1000  # entries. The digests depend on this number
 
-Read = Callable[[list[FileReport]], Iterator[Entry]]  # which adds a report for each file to the list
+Read = Callable[[list[FileReport]], Iterator[Entry]]  # yields the entries, and adds each file's report to the list
 
 
 class Cached(NamedTuple):
-    table: pa.Table
+    table: pa.Table  # a row for each `Entry`
     reports: list[FileReport]
     tokens_digest: str
-    others_digest: str
-    same_prompt: dict[int, int]  # questions that stand for another
+    others_digest: str  # of the columns that reach no token
+    same_prompt: dict[int, int]  # for an implicit prompt's hash, that of the shorter one which it counts as
 
 
 def cached(key: object, read: Read) -> Cached:
-    """The file's name also covers the code that reads, so ids are never stale."""
+    """The entries that are stored under `key`. If there are none, `read` is called and its entries are stored.
+
+    The file's name is a digest of the key and of our own code that reads and tokenizes, so it is never stale.
+    """
     package = Path(__file__).parent.parent
     code = [path.read_bytes() for path in sorted([*package.glob("data/*.py"), *package.glob("chat/*.py")])]
     path = huggingface_hub.cached_assets_path("plainrlhf") / f"{digest([key, code])}.arrow"
@@ -69,17 +81,21 @@ def _open(path: Path) -> Cached:
 
 
 def _write(path: Path, read: Read) -> dict[str, object]:
-    """Gives the facts about the file. Stored runs hold its two digests, so what goes into one must never change."""
+    """Write the Arrow file, and return what goes into the JSON file beside it.
+
+    Stored runs hold the two digests, so what goes into them must never change.
+    """
     reports: list[FileReport] = []
     tokens = hashlib.sha256()
     others = hashlib.sha256()
     with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         entries = iter(console.progress("tokenizing", iterable=read(reports), unit=" rows"))
-        while chunk := list(itertools.islice(entries, 1000)):
+        while chunk := list(itertools.islice(entries, _CHUNK)):
             writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
             tokens.update(repr([(each["hash"], each["edges"], each["more"]) for each in chunk]).encode())
             others.update(repr([each["others"] for each in chunk]).encode())
-    shortest = _prompt_boundary.shortest_openings({opening for report in reports for opening in report.openings or ()})
+    openings = {opening for report in reports for opening in report.openings or ()}
+    shortest = _prompt_identity.shortest_openings(openings)
     return {
         "checksum": checksum(path),
         "tokens": tokens.hexdigest(),

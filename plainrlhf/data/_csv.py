@@ -1,4 +1,4 @@
-"""CSV and its kin. The `csv` module reads the cells, and the rest refuses a table that would be misread."""
+"""Tables in CSV or TSV. The `csv` module reads the cells, and this file refuses a table that would be misread."""
 
 import csv
 import io
@@ -16,21 +16,23 @@ class Unnamed(str):
 
 
 def rows(
-    path: Path, lines: Iterable[str], start: str, is_column: Callable[[str], bool], notes: list[str]
+    path: Path, lines: Iterable[str], start: str, is_known_column: Callable[[str], bool], notes: list[str]
 ) -> Iterator[tuple[int, dict[str, Cell]]]:
-    """Each with its number. `start` is the file's beginning."""
-    delimiter, header_number = _find_header(start, is_column)
+    """The table's rows, each with its number. `start` is the file's beginning, in which the header is looked for."""
+    delimiter, header_number = _find_header(start, is_known_column)
     advice = f"Put quotes around text that holds {delimiter!r} or a quote, and double the quotes in it."
-    if start.partition("\n")[0].endswith("\r"):  # Windows' line ends, which have got into the cells too
+    has_windows_line_ends = start.partition("\n")[0].endswith("\r")
+    if has_windows_line_ends:  # they have then got into the cells' own line breaks too
         lines = (line.replace("\r\n", "\n") for line in lines)
-    lines, twins = itertools.tee(lines)
+    lines, copy_of_lines = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    titles: dict[int, list[str]] = {}
+    titles: dict[int, list[str]] = {}  # the rows above the header, by their numbers
     header: list[str] = []
-    number = lines_read = 0
+    number = 0
+    lines_read = 0
     try:
         for number, cells in enumerate(reader, 1):
-            own_lines = list(itertools.islice(twins, reader.line_num - lines_read))
+            lines_of_row = list(itertools.islice(copy_of_lines, reader.line_num - lines_read))
             lines_read = reader.line_num
             where = f"{path}, row {number}"
             stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
@@ -40,12 +42,13 @@ def rows(
                 titles[number] = stripped
             elif number == header_number:
                 header = _checked_header(stripped, titles, where, notes)
-            elif header and not _repeats(header, stripped, where):
+            elif header and not _repeats_header(header, stripped, where):
                 if any(cells[len(header) :]):
                     raise UserError(f"{where}: more cells than the header has. {advice}")
-                if len(own_lines) > 1 and all(line.count(delimiter) == len(header) - 1 > 0 for line in own_lines):
-                    doubt = f"a quote joins {len(own_lines)} lines that each look like a row"
-                    if delimiter == "\t" and len(header) > 2:  # prose is full of commas, but not of tabs
+                if _look_like_separate_rows(lines_of_row, delimiter, len(header)):
+                    doubt = f"a quote joins {len(lines_of_row)} lines that each look like a row"
+                    # Prose is full of commas, so those may line up by chance. Several tabs do not.
+                    if delimiter == "\t" and len(header) > 2:
                         raise UserError(f"{where}: {doubt}. {advice} If it is one row, save the file as JSONL.")
                     notes.append(f"row {number}: {doubt}")
                 yield number, dict(zip(header, map(Cell, cells), strict=False))
@@ -53,26 +56,34 @@ def rows(
         raise UserError(f"{path}, row {number + 1}: {error}. {advice}") from None
 
 
-def _find_header(start: str, is_column: Callable[[str], bool]) -> tuple[str, int]:
+def _look_like_separate_rows(lines: list[str], delimiter: str, column_count: int) -> bool:
+    """True if each of a row's several lines has as many delimiters as a whole row, as after a stray quote."""
+    return len(lines) > 1 and column_count > 1 and all(line.count(delimiter) == column_count - 1 for line in lines)
+
+
+def _find_header(start: str, is_known_column: Callable[[str], bool]) -> tuple[str, int]:
     """The delimiter and the header's row number: the first row with the most known columns, under any delimiter.
 
     csv.Sniffer does not know the columns, so a title or a comma in a name misleads it.
     """
-    ranks = {}
+    merits = {}
     for delimiter in ",;\t|":
         first_rows = itertools.islice(csv.reader(io.StringIO(start, newline=""), delimiter=delimiter), 20)
         for number, cells in enumerate(first_rows, 1):
             if any(cell.strip() for cell in cells):
-                ranks[delimiter, number] = (sum(map(is_column, cells)), -number, len(cells))
-    return max(ranks, key=ranks.__getitem__, default=(",", 0))
+                known_columns = list(filter(is_known_column, cells))
+                merits[delimiter, number] = (len(known_columns), -number, len(cells))
+    return max(merits, key=lambda candidate: merits[candidate], default=(",", 0))
 
 
 def _checked_header(cells: list[str], titles: dict[int, list[str]], where: str, notes: list[str]) -> list[str]:
+    """The columns' names. A name that is there twice is refused, and so is a title that looks like data."""
     names = [name.lower() for name in cells if name]
     if twice := [name for name in cells if names.count(name.lower()) > 1]:
         raise UserError(f"{where}: the column {twice[0]!r} appears twice. Rename one.")
     for number, title in titles.items():
-        if sum(map(bool, title)) >= max(2, len(names)):
+        filled_cells = [cell for cell in title if cell]
+        if len(filled_cells) >= max(2, len(names)):
             raise UserError(
                 f"{where} looks like a header, but row {number} above it looks like data. If the file has no header, "
                 "add one as its first row; otherwise remove the rows above it."
@@ -83,12 +94,18 @@ def _checked_header(cells: list[str], titles: dict[int, list[str]], where: str, 
     return [name or Unnamed(f"column {place}") for place, name in enumerate(cells, 1)]
 
 
-def _repeats(header: list[str], cells: list[str], where: str) -> bool:
-    """Joined files repeat their header."""
-    named = [name for name in header if not isinstance(name, Unnamed)]
-    names, said = ([re.sub(r"[\s-]+", "_", each.lower()) for each in row if each] for row in (named, cells))
-    if said != names and len({*said} & {*names}) >= max(2, min(3, len(names))):
+def _repeats_header(header: list[str], cells: list[str], where: str) -> bool:
+    """True if a row is the header again, as in files that were joined. A header of another order is refused."""
+    names = [_comparable(name) for name in header if not isinstance(name, Unnamed)]
+    in_row = [_comparable(cell) for cell in cells if cell]
+    enough_for_a_header = 3 if len(names) >= 3 else 2
+    if in_row != names and len(set(in_row) & set(names)) >= enough_for_a_header:
         raise UserError(
             f"{where}: a second header, which differs from the first. Keep the two tables in separate files."
         )
-    return said == names
+    return in_row == names
+
+
+def _comparable(cell: str) -> str:
+    """As `values.normal` does, but without filling its cache with every cell of the table."""
+    return re.sub(r"[\s-]+", "_", cell.lower())

@@ -24,22 +24,25 @@ from plainrlhf.data._sources import Source
 from plainrlhf.records import Columns, Prompt
 
 _SHUFFLE_WINDOW = 1000
-_OPENINGS_SHOWN = 8  # each needs an environment
+_OPENINGS_SHOWN = 8  # few, since each opening needs an environment of its own
 
 
 class Dataset:
-    """Its examples are of the kind that its reader makes."""
+    """The examples that `reader` makes of a data set's training split, or of its evaluation split."""
 
-    opening: Callable[[Columns], Prompt] | None = None  # what a preview shows of a row that holds no tokens
+    # Tasks hold no tokens, so a preview shows the prompt that this function makes of each.
+    opening: Callable[[Columns], Prompt] | None = None
 
-    def __init__(self, name: str, reader: Reader, training: bool) -> None:
+    def __init__(self, name: str, reader: Reader, training: bool, keeps_splits_apart: bool) -> None:
         self.name = name
         self.streaming = reader.flags.streaming and training
         self.tokenizer = reader.tokenizer
         self.max_length = reader.max_length
         self.max_new_tokens = reader.max_length - reader.room
         self._reader = reader
-        self._source = Source(name, reader.flags, training, reader.new_layout().is_column, reader.is_for_training)
+        self._source = Source(
+            name, reader.flags, training, reader.new_parser().names.is_known_column, keeps_splits_apart
+        )
         self.split = self._source.split
         self._reports: list[FileReport] = []
         self._files_said = 0
@@ -51,13 +54,19 @@ class Dataset:
             next(self._entries(self._reports))  # a mistake in the layout shows now, before any weights load
         else:
             self._use_cache()
-        self._say(is_whole=not self.streaming)
+        self._say_reports(is_complete=not self.streaming)
         for left_out in self._source.left_out:
             console.say(f"  left out {left_out}")
 
     def _use_cache(self) -> None:
-        key = [self.fingerprint, type(self._reader).__name__, self.tokenizer.date, self.tokenizer.scores_after_eos]
-        key.append(self._source.row_filter)
+        """Open the cached examples, after tokenizing them if need be. The fingerprint is then that of the tokens."""
+        key = [
+            self.fingerprint,
+            type(self._reader).__name__,
+            self.tokenizer.date,
+            self.tokenizer.scores_after_eos,
+            self._source.row_filter,
+        ]
         self._cached = _cache.cached(key, self._entries)
         self._rows = np.arange(len(self._cached.table))
         self._reports = self._cached.reports
@@ -65,12 +74,14 @@ class Dataset:
         self.columns_fingerprint = self._cached.others_digest
 
     def _entries(self, reports: list[FileReport]) -> Iterator[Entry]:
+        """One pass over the source. It empties `reports`, and then adds one for each file."""
         reports.clear()
         parts: Iterable[Part] = self._source.parts()
-        if (layout := self._reader.new_layout()).pairs_ratings:
-            parts = _preferences.ratings_by_prompt(parts, layout.rating)
+        parser = self._reader.new_parser()
+        if parser.has_rated_rows:
+            parts = _preferences.ratings_by_prompt(parts, parser.rating)
         for part in parts:
-            layout = self._reader.new_layout()
+            parser = self._reader.new_parser()
             report = FileReport(file_notes=part.notes, openings=None if self.streaming else set())
             reports.append(report)
             for row in part.rows:
@@ -78,7 +89,7 @@ class Dataset:
                     report.drop(row.left_out, row.number)
                     continue
                 with naming(row.where):
-                    entries = self._reader.entries(layout, row.columns, row.number, report)
+                    entries = self._reader.entries(parser, row.columns, row.number, report)
                 for entry in entries:
                     entry["source"] = row.source
                     entry["split"] = row.split
@@ -87,14 +98,15 @@ class Dataset:
                         self._streamed_hashes.update(entry["known_by"])
                     yield entry
             if self.streaming:
-                self._say(is_whole=True)
+                self._say_reports(is_complete=True)
         if not any(report.kept for report in reports):
             dropped = "; ".join(line for report in reports for line in _file_report.listed(report.dropped))
             raise UserError(f"{self.name}: no row is left to use. Dropped: {dropped}.")
 
     def __len__(self) -> int:
+        """For a stream, the number of examples read so far."""
         if self.streaming:
-            return sum(report.examples for report in self._reports)  # so far
+            return sum(report.examples for report in self._reports)
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Any:
@@ -103,12 +115,15 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Any]:
         if self.streaming:
-            self._reports = []  # another pass may still be writing to the old ones
+            self._reports = []  # a new list, since an earlier pass may still be writing to the old one
             return map(self._reader.example, self._entries(self._reports))
         return (self[index] for index in range(len(self)))
 
     def epoch(self, seed: int, number: int, *stream: int) -> Iterator[Any]:
-        """In a shuffled order: indices, which are cheap to skip, or a stream's examples."""
+        """One epoch in a shuffled order: the examples' indices, which are cheap to skip, or a stream's examples.
+
+        Any numbers in `stream` select another random order for the same seed and epoch.
+        """
         generator = np.random.default_rng([seed, number, *stream])
         if not self.streaming:
             yield from generator.permutation(len(self)).tolist()
@@ -118,23 +133,22 @@ class Dataset:
             yield from (window[index] for index in generator.permutation(len(window)))
 
     def sample(self, count: int) -> Iterator[Any]:
-        """A few examples, as training would draw them."""
+        """`count` examples, drawn at random as in training."""
         rows = itertools.islice(self.epoch(0, 0), count)
         return rows if self.streaming else map(self.__getitem__, rows)
 
     def first_rows(self, count: int) -> list[tuple[str, Any]]:
-        """Examples of the first data set, each after where it stands in that."""
+        """The first data set's first examples, each as a pair: where its row is, for a message, and the example."""
         part = self.parts[0]
-        entries = (
-            part._entries(part._reports) if part.streaming else part._cached.table.take(part._rows[:count]).to_pylist()
-        )
-        return [
-            (f"{part.name}, row {each['row']}", part._reader.example(each)) for each in itertools.islice(entries, count)
-        ]
+        if part.streaming:
+            entries = list(itertools.islice(part._entries(part._reports), count))
+        else:
+            entries = part._cached.table.take(part._rows[:count]).to_pylist()
+        return [(f"{part.name}, row {entry['row']}", part._reader.example(entry)) for entry in entries]
 
     @property
     def parts(self) -> list[Dataset]:
-        """One for each name that the user gave."""
+        """A data set for each name in --dataset."""
         return [self]
 
     @property
@@ -143,8 +157,8 @@ class Dataset:
 
     @property
     def added_ids(self) -> set[int]:
-        """The added tokens in its rows, or in a stream's first ones."""
-        list(self.sample(1))
+        """The tokenizer's added tokens that occur in the examples. Of a stream, only the first examples count."""
+        list(self.sample(1))  # makes a stream read its first window
         return {token for part in self.parts for report in part._reports for token in report.added_ids}
 
     @property
@@ -163,7 +177,7 @@ class Dataset:
 
     @property
     def column_names(self) -> set[str]:
-        """Those that any row read so far hands to a reward function."""
+        """The columns that a reward function can ask for, in any row read so far."""
         return {name for part in self.parts for report in part._reports for name in report.columns}
 
     @property
@@ -212,34 +226,38 @@ class Dataset:
         return [path for part in self.parts for path in part._source.files]
 
     def only(self, wanted: np.ndarray) -> Dataset:
+        """A data set of the examples for which the mask `wanted` is true."""
         part = copy.copy(self)
         part._rows = self._rows[wanted]
         part.fingerprint = digest([self.fingerprint, hashlib.sha256(wanted.tobytes()).hexdigest()])
         return part
 
     def _lengths(self) -> np.ndarray:
+        """The length of each example in tokens, before any was dropped or cut for it."""
         counts = sum((Counter(report.lengths) for report in self._reports), Counter())
         return np.repeat(list(map(int, counts)), list(counts.values()))
 
     @property
     def longest(self) -> int:
-        """Of the sequences read so far, in tokens, with the room that is left for a response."""
+        """The tokens in the longest sequence read so far, including the room that is left for a response."""
         return min(max(int(part._lengths().max()) for part in self.parts) + self.max_new_tokens, self.max_length)
 
     def largest(self, is_packed: bool) -> int:
-        """The most tokens that one example takes in a pass. A pair's sides go through together."""
-        if of_a_pair := max(report.largest_pair for part in self.parts for report in part._reports):
-            return of_a_pair if is_packed else 2 * self.longest
-        return self.longest
+        """The most tokens that one example takes in a forward pass. Both sides of a pair go into the same pass."""
+        largest_pair = max(report.largest_pair for part in self.parts for report in part._reports)
+        if not largest_pair:
+            return self.longest
+        return largest_pair if is_packed else 2 * self.longest
 
-    def _say(self, is_whole: bool) -> None:
-        """Print each file's report once it has been read, and not again in a stream's later epochs."""
-        unused_are = "for reward functions alone" if self._reader.kind == "prompts" else "not trained"
+    def _say_reports(self, is_complete: bool) -> None:
+        """Print each file's report once the file has been read, and not again in a stream's later epochs."""
+        unused_heading = "for reward functions alone" if self.needs_sampling else "not trained"
         names = list(map(str, self._source.files)) or [self.name]
         for name, report in list(zip(names, self._reports, strict=False))[self._files_said :]:
-            report.say(name, unused_are, is_whole)
-            self._files_said += is_whole
-        if not is_whole:
+            report.say(name, unused_heading, is_complete)
+            if is_complete:
+                self._files_said += 1
+        if not is_complete:
             for name in names[len(self._reports) :]:
                 console.say(f"{name}: to be streamed")
 

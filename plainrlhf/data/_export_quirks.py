@@ -14,19 +14,23 @@ _TOTALS = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean)\b[^a-z]*\d[^a-
 
 
 def marking_totals(rows: Iterator[RawRow]) -> Iterator[RawRow]:
-    """A spreadsheet may end with a row such as: Total, 17, 4.5."""
-    held: list[RawRow] = []
+    """The rows, with those marked as left out that end a spreadsheet and read like: Total, 17, 4.5."""
+    waiting: list[RawRow] = []  # rows that look like totals, until it is known whether others follow them
     for row in rows:
-        held.append(row)
-        if not _TOTALS.fullmatch(" ".join(cell for cell in row.columns.values() if isinstance(cell, Cell))):
-            yield from held
-            held = []
-    for row in held:
+        waiting.append(row)
+        text = " ".join(cell for cell in row.columns.values() if isinstance(cell, Cell))
+        if not _TOTALS.fullmatch(text):
+            yield from waiting
+            waiting = []
+    for row in waiting:
         yield row._replace(left_out="a row of totals")
 
 
 def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
-    """Arrow, and so `Dataset.to_json`, gives each object the keys of all others in its column, as nulls."""
+    """The value without any key whose value is null, at any depth, unless the key is in `kept`.
+
+    Arrow, and so `Dataset.to_json`, gives each object the keys of all others in its column, as nulls.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item, kept) for key, item in value.items() if item is not None or key in kept}
     if isinstance(value, list):
@@ -35,7 +39,7 @@ def without_nulls(value: Any, kept: Container[str] = ()) -> Any:
 
 
 def with_own_arguments(value: Any, tools: list[Columns]) -> Any:
-    """In every tool call, a null stays only where the tool's schema allows one."""
+    """The value without the null arguments of its tool calls, except those that the tool's schema allows."""
     if isinstance(value, list):
         return [with_own_arguments(item, tools) for item in value]
     if not isinstance(value, dict):
@@ -47,6 +51,7 @@ def with_own_arguments(value: Any, tools: list[Columns]) -> Any:
 
 
 def _nullable(schema: object) -> Iterator[str]:
+    """The keys in a JSON schema under which a null is allowed somewhere."""
     if isinstance(schema, list):
         schema = dict(enumerate(schema))
     if isinstance(schema, dict):
@@ -56,13 +61,16 @@ def _nullable(schema: object) -> Iterator[str]:
 
 
 def as_turns(value: object) -> list[str | None]:
-    """Of a list of texts, which may be JSON text itself. Anything else has none."""
+    """The value as a list of texts, if it is one or spells one in JSON. Anything else gives []."""
     turns = from_text(value)
     return turns if isinstance(turns, list) and all(isinstance(turn, str | None) for turn in turns) else []
 
 
 def chats_from_turns(prompt: object, answers: list[object]) -> list[Chat]:
-    """Chatbot Arena has a list of the user's turns, and one of each model's. Gives the prompt and two whole chats."""
+    """Chatbot Arena's lists of the user's turns and of each model's, as the prompt and two whole chats.
+
+    Anything else gives [].
+    """
     asked, *sides = map(as_turns, [prompt, *answers])
     if not asked or [len(side) for side in sides] != [len(asked)] * 2:
         return []

@@ -19,16 +19,17 @@ from plainrlhf.console import UserError
 from plainrlhf.data import _csv
 from plainrlhf.records import Columns
 
-Rows = Iterator[tuple[int, object]]  # each with its number
+Rows = Iterator[tuple[int, object]]  # each row after its number
 
 MAX_ROW_CHARS = 4_000_000
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
-_BARE_CHAT = r'\s*\[ *\{(?=[^{}]*"(content|value)" *:)[^{}]*"(role|from)" *:'  # a line that lists messages
+_BARE_CHAT = r'\s*\[ *\{(?=[^{}]*"(content|value)" *:)[^{}]*"(role|from)" *:'  # a line that is a list of messages
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
 
 def suffix(path: Path) -> str:
+    """The suffix that tells a file's format, in lower case: ".csv" for Rows.CSV.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -38,7 +39,7 @@ def check_size(row: Columns, where: str) -> None:
 
 
 def _measure(value: object, where: str, depth: int = 0) -> int:
-    """A row's rough size in characters."""
+    """A value's rough size in characters. A value that is nested too deeply is refused."""
     if depth > MAX_NESTING:
         raise UserError(f"{where}: {_TOO_DEEP}.")
     if isinstance(value, dict):
@@ -48,8 +49,8 @@ def _measure(value: object, where: str, depth: int = 0) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def read(path: Path, is_column: Callable[[str], bool], encoding: str | None, notes: list[str]) -> Rows:
-    """`notes` gets what the user should know about the reading."""
+def read(path: Path, is_known_column: Callable[[str], bool], encoding: str | None, notes: list[str]) -> Rows:
+    """The file's rows. Whatever the user should know about how it was read is added to `notes`."""
     try:
         if suffix(path) == ".parquet":
             from pyarrow import parquet
@@ -63,7 +64,7 @@ def read(path: Path, is_column: Callable[[str], bool], encoding: str | None, not
         else:
             notes.append(f"read as {encoding}; if letters look wrong, set --encoding")
         with _opener(path)(path, "rt", encoding=encoding, newline="") as file:
-            yield from _text_rows(path, file, is_column, notes)
+            yield from _text_rows(path, file, is_known_column, notes)
     except (UnicodeError, LookupError) as error:
         raise UserError(
             f"{path}: cannot decode it ({console.first_line(error)}). Set --encoding, as in: cp1251"
@@ -73,6 +74,7 @@ def read(path: Path, is_column: Callable[[str], bool], encoding: str | None, not
 
 
 def _opener(path: Path) -> Callable[..., IO[Any]]:
+    """`gzip.open` if the file starts as a gzip file does, whatever its name, and otherwise `open`."""
     with path.open("rb") as file:
         return gzip.open if file.read(2) == b"\x1f\x8b" else open  # type: ignore[return-value]
 
@@ -91,7 +93,8 @@ def _encoding(path: Path) -> str:
     return guess.encoding if guess else "utf-8"
 
 
-def _text_rows(path: Path, file: IO[str], is_column: Callable[[str], bool], notes: list[str]) -> Rows:
+def _text_rows(path: Path, file: IO[str], is_known_column: Callable[[str], bool], notes: list[str]) -> Rows:
+    """The rows of a JSON, JSONL or CSV file. Its start tells which, since many a .json file holds JSON lines."""
     start = file.read(2**16)
     file.seek(0)
     if "\0" in start[:4] or start.startswith("PK\x03\x04"):
@@ -104,10 +107,11 @@ def _text_rows(path: Path, file: IO[str], is_column: Callable[[str], bool], note
         if "json" in suffix(path) or start.lstrip().startswith("{"):
             return _json_lines(path, file)
     csv.field_size_limit(MAX_ROW_CHARS)
-    return _csv.rows(path, (line for _, line in _lines(path, file)), start, is_column, notes)
+    return _csv.rows(path, (line for _, line in _lines(path, file)), start, is_known_column, notes)
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
+    """Each line after its number. A line that is too long is refused before it can fill the memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
             raise UserError(f"{path}, row {number}: {_TOO_LONG}.")
@@ -129,18 +133,20 @@ def _json_lines(path: Path, file: IO[str]) -> Rows:
 
 
 def _json_values(path: Path, file: IO[str]) -> Rows:
-    """An array's items, or indented objects one after another, without holding the whole file."""
+    """The items of a JSON array, or indented objects that follow one another. The file is never held whole."""
     decoder = json.JSONDecoder()
     gap = re.compile(r"[\s,]*")
     text = file.read(2 * MAX_ROW_CHARS).lstrip()
-    end = "]" if text.startswith("[") else ""
-    position = len(end)
+    is_array = text.startswith("[")
+    closing = "]" if is_array else ""
+    position = 1 if is_array else 0
     for number in itertools.count(1):
-        if len(text) - position < MAX_ROW_CHARS and (more := file.read(MAX_ROW_CHARS)):
+        may_end_within_a_row = len(text) - position < MAX_ROW_CHARS
+        if may_end_within_a_row and (more := file.read(MAX_ROW_CHARS)):
             text = text[position:] + more
             position = 0
         position = gap.match(text, position).end()  # type: ignore[union-attr]
-        if text[position : position + 1] == end and not text[position + 1 :].strip():
+        if text[position : position + 1] == closing and not text[position + 1 :].strip():
             return
         try:
             row, position = decoder.raw_decode(text, position)

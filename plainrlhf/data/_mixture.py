@@ -11,7 +11,10 @@ from plainrlhf.data._dataset import Dataset
 
 
 class Mixture(Dataset):
-    """Their rows one after another. With `weights`, an epoch is as long, and each set has its share of it."""
+    """The examples of several data sets, one set after another.
+
+    With `weights`, an epoch still has as many examples as all sets together, and each set supplies its share of them.
+    """
 
     def __init__(self, parts: list[Dataset], weights: list[float]) -> None:
         self._parts = parts
@@ -33,7 +36,7 @@ class Mixture(Dataset):
         return self._parts[part][index - self._starts[part]]
 
     def __iter__(self) -> Iterator[Any]:
-        """In turns, so that a preview shows each."""
+        """The data sets take turns, so that a preview shows some examples of each."""
         return (each for turn in itertools.zip_longest(*self._parts) for each in turn if each is not None)
 
     def epoch(self, seed: int, number: int, *stream: int) -> Iterator[Any]:
@@ -41,7 +44,7 @@ class Mixture(Dataset):
             yield from super().epoch(seed, number, *stream)
             return
         generator = np.random.default_rng([seed, number, *stream])
-        if self.streaming:  # its length is unknown, so this epoch never ends
+        if self.streaming:  # a stream's length is unknown, so this epoch never ends
             rows = [self._endless(part, seed, 0, stream) for part in range(len(self._parts))]
             while True:
                 yield next(rows[generator.choice(len(rows), p=self._shares)])
@@ -58,6 +61,7 @@ class Mixture(Dataset):
         yield from generator.permutation(indices).tolist()
 
     def _endless(self, part: int, seed: int, first_shuffle: int, stream: tuple[int, ...]) -> Iterator[Any]:
+        """One data set's epochs without end, from the one with the number `first_shuffle`."""
         for number in itertools.count(first_shuffle):
             yield from self._parts[part].epoch(seed, number, *stream, 2 + part)
 
@@ -71,7 +75,7 @@ class Mixture(Dataset):
 
 
 def _taken(shares: np.ndarray, rows: int) -> list[int]:
-    """Each set's part of so many rows."""
+    """How many of the first `rows` rows each data set supplies. The counts add up to `rows` exactly."""
     return np.diff(np.round(np.cumsum([0, *shares]) * rows)).astype(int).tolist()
 
 

@@ -14,8 +14,11 @@ _Shown = Tokens | Pair | Prompt | Labelled
 
 
 def write(examples: Iterable[_Shown], tokenizer: Tokenizer, folder: Path, inputs: list[Path]) -> Path:
-    """Show three examples, and write the first 1,000 to a file that is new or is our last preview, unchanged."""
-    receipt = folder / ".preview"
+    """Show three examples, and write the first 1,000 to preview.jsonl.
+
+    If that name is taken by one of the `inputs`, or by anything but our own last preview, the name gets a number.
+    """
+    receipt = folder / ".preview"  # holds the last preview's checksum
     path = folder / "preview.jsonl"
     numbers = itertools.count(2)
     while path.exists() and (any(map(path.samefile, inputs)) or not _is_ours(path, receipt)):
@@ -64,7 +67,10 @@ def _show(example: _Shown, title: str, tokenizer: Tokenizer) -> None:
 
 
 def _pieces(tokens: Tokens, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
-    """Runs of trained and untrained text. Each is decoded after the tokens before it, which decide its first space."""
+    """The text in pieces, each with whether it is trained.
+
+    A piece is decoded together with the tokens before it, since those decide whether it starts with a space.
+    """
     start = 0
     for is_trained, run in itertools.groupby(tokens.scored):
         end = start + len(list(run))

@@ -1,8 +1,6 @@
-"""Where a prompt ends and its answers start, when the answers repeat it or there is no other."""
+"""Where a prompt ends and its answers start, when the answers repeat the prompt or no column holds it."""
 
-import itertools
 import os
-import re
 
 from plainrlhf.chat import Row, Unusable
 from plainrlhf.chat.values import as_chat
@@ -10,153 +8,127 @@ from plainrlhf.console import UserError
 from plainrlhf.data._raw_rows import ANSWERS_NEEDED, Kind
 from plainrlhf.records import Chat
 
-_HH_TURN = "\n\nAssistant:"
-# An opening is taken for a real prompt if it has a number, ends a sentence, or is longer than a stock phrase.
-_DISTINCTIVE = r"(?s)[\d=.?!:。？！：]|.{40}"
-_ASKING = ("system", "user")
+HH_TURN = "\n\nAssistant:"  # starts an answer in Anthropic's HH transcripts
+_PROMPT_ROLES = ("system", "user")
 
 
 def is_blank(text: str | Chat) -> bool:
+    """A chat is blank if its last message has neither text nor a tool call."""
     if isinstance(text, str):
         return not text.strip()
-    return not any(message["content"].strip() or message.get("tool_calls") for message in text[-1:])
+    return not text or not (text[-1]["content"].strip() or text[-1].get("tool_calls"))
 
 
-def strings(texts: list[str], kind: Kind, notes: set[str]) -> tuple[str | None, list[str]]:
-    """Take an implicit prompt off the front of whole texts."""
+def split_strings(texts: list[str], kind: Kind, notes: set[str]) -> tuple[str | None, list[str]]:
+    """Whole texts as their implicit prompt and their answers. The prompt is None if the texts are trained whole."""
     if len(texts) == 1 and kind == "prompts":
         return texts[0], []
-    shared = os.path.commonprefix(texts)
-    if len(texts) == 1 or (kind == "texts" and _HH_TURN not in shared):
+    prompt = os.path.commonprefix(texts)
+    if len(texts) == 1 or (kind == "texts" and HH_TURN not in prompt):
         return None, texts
-    if _HH_TURN in shared:
-        shared = shared[: shared.rindex(_HH_TURN) + len(_HH_TURN)]
-        needed = [text[len(shared) :] for text in texts[: ANSWERS_NEEDED[kind]]]
+    if HH_TURN in prompt:
+        prompt = prompt[: prompt.rindex(HH_TURN) + len(HH_TURN)]
+        needed = [text[len(prompt) :] for text in texts[: ANSWERS_NEEDED[kind]]]
         if any(map(is_blank, needed)):
             raise Unusable("empty answer")
         if any("\n\nHuman:" in answer for answer in needed):
             notes.add("the sides part early, so later Human turns are trained too; --chat would leave them out")
-    return shared, [text[len(shared) :] for text in texts]
+    return prompt, [text[len(prompt) :] for text in texts]
+
+
+def _is_whole_chat(answer: Chat) -> bool:
+    """True if the answer starts with its own prompt, and not with the assistant's reply."""
+    return bool(answer) and answer[0]["role"] in _PROMPT_ROLES
 
 
 def in_one_form(prompt: str | Chat | None, answers: list[str | Chat]) -> tuple[str | Chat | None, list[str | Chat]]:
-    """One answer may be a whole chat, or stand at the prompt's end, while the other is only the last reply."""
-    replies = [as_chat(answer, "assistant") for answer in answers]
-    if isinstance(prompt, list) and len(replies) == 2 and prompt[-1:] in replies:
-        prompt = prompt[:-1]
-    whole = [chat for chat in replies if chat and chat[0]["role"] in _ASKING]
-    if len(whole) != 1 or len(replies) != 2:
+    """Give both answers of a pair the same form.
+
+    In some files one answer is a whole chat, or stands at the prompt's end, while the other is only the last reply.
+    """
+    chats = [as_chat(answer, "assistant") for answer in answers]
+    if len(chats) != 2:
         return prompt, answers
-    asking = whole[0][: 1 + max(index for index, message in enumerate(whole[0]) if message["role"] in _ASKING)]
-    return prompt, [chat if chat is whole[0] or not chat else asking + chat for chat in replies]
+    if isinstance(prompt, list) and prompt[-1:] in chats:
+        prompt = prompt[:-1]
+    whole_chats = list(filter(_is_whole_chat, chats))
+    if len(whole_chats) != 1:
+        return prompt, answers
+    (whole,) = whole_chats
+    last_question = max(index for index, message in enumerate(whole) if message["role"] in _PROMPT_ROLES)
+    before_the_reply = whole[: last_question + 1]
+    return prompt, [chat if chat is whole or not chat else before_the_reply + chat for chat in chats]
 
 
-def chats(
-    given: str | Chat | None, texts: list[str | Chat], for_sampling: bool, notes: set[str]
+def split_chats(
+    given_prompt: str | Chat | None, texts: list[str | Chat], for_sampling: bool, notes: set[str]
 ) -> tuple[Chat, list[Chat]]:
-    """The prompt, with any messages that two whole chats begin with alike, and the answers."""
-    if given is None and for_sampling and len(texts) == 1:
+    """The prompt and the answers as chats. Messages with which two whole chats both begin go to the prompt."""
+    if given_prompt is None and for_sampling and len(texts) == 1:
         prompt = as_chat(texts[0], "user")
-        while prompt and prompt[-1]["role"] == "assistant":  # a whole chat: its last reply is what we sample
+        while prompt and prompt[-1]["role"] == "assistant":
             prompt = prompt[:-1]
             notes.add("the chat's last reply is left out, to be sampled")
         return prompt, []
-    if given is None and any(isinstance(text, str) and not text.lstrip().startswith("Human:") for text in texts):
+    has_plain_text = any(isinstance(text, str) and not text.lstrip().startswith("Human:") for text in texts)
+    if given_prompt is None and has_plain_text:
         raise UserError(
             "plain texts with no prompt cannot become chats. Drop --chat and --system-prompt, or name the prompt with "
             "--columns prompt=COLUMN."
         )
-    prompt = as_chat(given or [], "user")
+    prompt = as_chat(given_prompt or [], "user")
     answers = [as_chat(text, "assistant") for text in texts]
-    if not answers or not all(answer and answer[0]["role"] in _ASKING for answer in answers):
+    if not answers or not all(map(_is_whole_chat, answers)):
         return list(prompt), answers
-    shared = 0
-    while len(answers) > 1 and shared < min(map(len, answers)) - 1 and answers[0][shared] == answers[1][shared]:
-        shared += 1
+    shared = _shared_message_count(answers)
     return _not_repeated(prompt, answers[0], notes) + answers[0][:shared], [answer[shared:] for answer in answers]
 
 
+def _shared_message_count(chats: list[Chat]) -> int:
+    """How many messages both chats of a pair begin with. Each keeps at least its last message as its answer."""
+    if len(chats) < 2:
+        return 0
+    most = min(map(len, chats)) - 1
+    count = 0
+    while count < most and chats[0][count] == chats[1][count]:
+        count += 1
+    return count
+
+
 def _not_repeated(prompt: Chat, whole: Chat, notes: set[str]) -> Chat:
-    """The prompt's messages that have to go before an answer which is a whole chat."""
-    ours, theirs = ([(each["role"], each["content"].strip()) for each in chat] for chat in (prompt, whole))
-    if set(ours) <= set(theirs):
+    """The prompt's messages that have to go in front of an answer which is a whole chat."""
+    in_prompt = [(message["role"], message["content"].strip()) for message in prompt]
+    in_whole = [(message["role"], message["content"].strip()) for message in whole]
+    if set(in_prompt) <= set(in_whole):
         return []
-    for overlap in range(min(len(ours), len(theirs)), 0, -1):
-        if ours[-overlap:] == theirs[:overlap]:
+    for overlap in range(min(len(in_prompt), len(in_whole)), 0, -1):
+        if in_prompt[-overlap:] == in_whole[:overlap]:
             return prompt[:-overlap]
-    if prompt[-1]["role"] != "user" and whole[0]["role"] != "system":  # the whole chat goes on from it
+    chat_continues_prompt = prompt[-1]["role"] != "user" and whole[0]["role"] != "system"
+    if chat_continues_prompt:
         return prompt
     system = []
     if prompt[0]["role"] == "system" and whole[0]["role"] != "system":
         system = prompt[:1]
-    if not set(ours[len(system) :]) <= set(theirs):
+    if not set(in_prompt[len(system) :]) <= set(in_whole):
         notes.add("the prompt is left out, since the answers are whole chats that start otherwise")
     return system
 
 
 def is_started(prompt: Chat, answers: list[Chat]) -> bool:
-    """Do the answers continue the prompt's last turn?"""
+    """True if the prompt ends inside an assistant's turn, which the answers continue."""
     if not prompt or prompt[-1]["role"] != "assistant" or prompt[-1].get("tool_calls"):
         return False
     return all(answer[0]["role"] == "assistant" for answer in answers if answer)
 
 
-def question(row: Row, is_given: bool) -> list[str]:
-    """What identifies a prompt, whatever the model and the script. A text without one stands for itself."""
-    if row.is_chat:
-        first_answer: Chat = next(iter(row.answers), [])
-        asking = itertools.takewhile(lambda message: message["role"] != "assistant", first_answer)
-        return [message["content"].strip() for message in (*row.prompt, *asking)]
-    if is_given or not row.answers or (row.prompt or "").endswith(_HH_TURN):
-        return [row.prompt.strip()]
-    return [(row.prompt or "") + row.answers[0]]
-
-
-def known_by(row: Row, has_prompt_column: bool) -> list[object]:
-    """The texts that make this row a leak if another data set has one of them too.
-
-    That is its prompt. But two unrelated pairs of whole texts often begin with the same few words, such as "This is
-    a". So such a pair is known by each whole text, and by its opening only if that is distinctive.
-    """
-    if row.is_chat or has_prompt_column or len(row.answers) < 2 or (row.prompt or "").endswith(_HH_TURN):
-        return [row.question]
-    texts: list[object] = [[(row.prompt or "") + answer] for answer in row.answers]
-    if re.search(_DISTINCTIVE, row.opening):
-        texts.append(row.question)
-    return texts
-
-
-def shared_opening(prompt: str | None, answers: list[str]) -> str:
-    """The whole words with which both texts of a pair begin, if nothing else says where their prompt ends."""
-    if len(answers) < 2 or (prompt or "").endswith(_HH_TURN):
-        return ""
-    texts = [(prompt or "") + answer for answer in answers]
-    shared = os.path.commonprefix(texts)
-    if any(re.match(r"\w", text[len(shared) :]) for text in texts):  # they part within a word
-        shared = re.sub(r"(?<=\s)\w+\Z", "", shared)
-    return shared.strip()
-
-
-def shortest_openings(openings: set[str]) -> dict[str, str]:
-    """Two answers may begin alike too. So an opening that continues another has the same prompt as that one."""
-    spaced = sorted((" ".join(re.findall(r"\w+|\S", opening)) + " ", opening) for opening in openings)
-    shortest: dict[str, str] = {}
-    root_words = root = ""
-    for words, opening in spaced:
-        if root and words.startswith(root_words):
-            shortest[opening] = root
-        else:
-            root = opening
-            root_words = words
-    return shortest
-
-
-def answers_nothing(row: Row, is_given: bool) -> bool:
-    """Is there a place for a prompt, and no text in it?"""
+def answers_nothing(row: Row, has_prompt_column: bool) -> bool:
+    """True if the row has a place for a prompt, such as a column or a user's message, and that place is empty."""
     if not row.is_chat:
-        return is_given and is_blank(row.prompt)
+        return has_prompt_column and is_blank(row.prompt)
     chat = row.prompt + row.answers[0]
-    last_answer = max((index for index, message in enumerate(chat) if message["role"] == "assistant"), default=0)
-    if asked := [message["content"] for message in chat[:last_answer] if message["role"] == "user"]:
-        return all(map(is_blank, asked))
-    return is_given and not last_answer
+    last_reply = max((index for index, message in enumerate(chat) if message["role"] == "assistant"), default=0)
+    questions = [message["content"] for message in chat[:last_reply] if message["role"] == "user"]
+    if questions:
+        return all(map(is_blank, questions))
+    return has_prompt_column and last_reply == 0

@@ -11,8 +11,8 @@ from plainrlhf.console import UserError
 from plainrlhf.data._csv import Unnamed
 from plainrlhf.data._file_report import FileReport
 from plainrlhf.data._flags import Flags
-from plainrlhf.data._layouts import Layout
 from plainrlhf.data._parsed_row import ParsedRow
+from plainrlhf.data._parser import Parser
 from plainrlhf.data._raw_rows import Kind
 from plainrlhf.records import Columns, Labelled, Pair, Prompt, Tokens
 
@@ -20,15 +20,17 @@ Example = Tokens | Pair | Prompt | Labelled | Columns
 
 
 class Entry(TypedDict):
-    row: int  # its number in the user's file
-    ids: list[list[int]]  # of each side
-    edges: list[list[int]]  # where each side's answers start and end, in turn
-    hash: int  # of the ids
+    """An example as the cache stores it. Stored runs hold digests of `hash`, `edges`, `more` and `others`."""
+
+    row: int  # its row's number in the user's file
+    ids: list[list[int]]  # the tokens of each side
+    edges: list[list[int]]  # for each side, where the first trained span starts and ends, then the second, and so on
+    hash: int  # of `ids`
     question: int  # a hash of the prompt
     known_by: list[int]  # hashes of its content and of its source. Two examples that share one are a leak
     split: NotRequired[str]  # what its row's own `split` column says
     source: NotRequired[int]  # a hash of the row that it came from
-    more: str  # what else the example holds, as JSON
+    more: str  # what else the example holds, such as a margin, as JSON
     others: str  # the row's other columns, as JSON
 
 
@@ -37,7 +39,7 @@ def digest(value: object) -> str:
 
 
 def short_hash(value: object) -> int:
-    """Below 2**60."""
+    """A hash below 2**60, which fits an int64."""
     return int(digest(value)[:15], 16)
 
 
@@ -46,11 +48,15 @@ def question_hash(question: object) -> int:
 
 
 def named_columns(row: Columns) -> Columns:
+    """The row without any columns that have no name in their table, such as pandas' index."""
     return {name: value for name, value in row.items() if not isinstance(name, Unnamed)}
 
 
 class Reader:
-    """`reserve` tokens of --max-length are left for a response, and a row has the rest as its `room`."""
+    """Turns raw rows into the examples that one script needs.
+
+    `reserve` tokens of --max-length are left for a sampled response, and a row has the rest as its `room`.
+    """
 
     def __init__(
         self, flags: Flags, tokenizer: Tokenizer, kind: Kind, for_scorer: bool = False, reserve: int = 0
@@ -59,7 +65,6 @@ class Reader:
         self.tokenizer = tokenizer.on_day(flags.template_date)
         self.kind = kind
         self.for_scorer = for_scorer
-        self.is_for_training = True  # or its rows are only judged
         self._added_ids = set(tokenizer.hf.get_added_vocab().values())
         self._options = flags.template_options()
         self.max_length = flags.length_limit(tokenizer.max_length)
@@ -78,25 +83,26 @@ class Reader:
         return self.kind
 
     def fingerprint(self, source: str) -> str:
-        """Of how that source is read."""
+        """A digest of a source's fingerprint and of all that decides how its rows are read and tokenized."""
         flags = self.flags
         of_rows = flags.columns, flags.encoding, flags.winner_values, flags.answer_order
         of_tokens = flags.chat, flags.system_prompt, self._options, flags.truncate, self.room, self.for_scorer
         return digest([source, self.kind, of_rows, of_tokens, self.tokenizer.fingerprint()])
 
-    def new_layout(self) -> Layout:
-        """Each file has its own."""
-        return Layout(self.kind, self.flags, self.tokenizer.chats.is_templated)
+    def new_parser(self) -> Parser:
+        """Each file needs its own parser, since each may have its own layout."""
+        return Parser(self.kind, self.flags, self.tokenizer.chats.is_templated)
 
-    def entries(self, layout: Layout, raw: Columns, number: int, report: FileReport) -> list[Entry]:
+    def entries(self, parser: Parser, raw: Columns, number: int, report: FileReport) -> list[Entry]:
         """The examples that one row gives. What became of the row goes into the report."""
         try:
-            rows = layout.parse(raw)
+            rows = parser.parse(raw)
         except Unusable as reason:
             report.drop(str(reason), number)
             return []
         finally:
-            report.layout = layout.description
+            if parser.layout:
+                report.layout = parser.layout.description
 
         sequences: list[ParsedRow] = []
         reasons: list[str] = []  # one for each example that is dropped
@@ -131,7 +137,10 @@ class Reader:
         return entries
 
     def _sequences(self, row: ParsedRow) -> list[ParsedRow]:
-        """A chat to imitate may take several. Its label, or a pair's verdict, is on the whole of it."""
+        """The row itself, or one row for each turn of a chat whose template rewrites earlier turns.
+
+        Only a chat for supervised training is split. A label or a preference is on the whole chat.
+        """
         if self.kind == "texts" and row.is_chat and row.is_liked is None and not row.answers_nothing:
             return cast(list[ParsedRow], self.tokenizer.chats.by_turn(row))  # they are copies of `row`
         return [row]
@@ -158,7 +167,8 @@ class Reader:
 
     def _truncated(self, row: ParsedRow, sides: list[Tokens]) -> list[Tokens]:
         if self.kind == "prompts":
-            if not self.flags.truncate or row.is_chat:  # which would lose the header that asks for an answer
+            # A chat is never cut, since it would lose the header that asks for an answer.
+            if not self.flags.truncate or row.is_chat:
                 raise Unusable(f"longer than --max-length less --max-new-tokens ({self.room} tokens)")
             row.prompt = self.tokenizer.decode(sides[0].ids[: self.room], special=False)
         elif not self.flags.truncate:
@@ -189,12 +199,14 @@ class Reader:
         )
 
     def _more(self, row: ParsedRow, ids: list[int]) -> object:
+        """What `example` needs besides the tokens."""
         if self.kind != "prompts":
             return {"margin": row.margin}
         text = self.tokenizer.decode(ids, special=False) if row.ids else row.prompt
         return {"text": text, "columns": named_columns(row.columns), "template_kwargs": row.template_kwargs}
 
     def example(self, entry: Entry) -> Example:
+        """The record that a script gets for this entry."""
         more = json.loads(entry["more"])
         if self.kind == "prompts":
             return Prompt(entry["ids"][0], **more)

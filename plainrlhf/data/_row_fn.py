@@ -3,41 +3,54 @@
 import contextlib
 import os
 import traceback
+import weakref
 from collections.abc import Iterator
 
 from plainrlhf import _seeding, console
 from plainrlhf._user_code import Importer
 from plainrlhf.console import UserError
 from plainrlhf.data._raw_rows import RawRow, naming
+from plainrlhf.records import Columns
 
 
 class RowFunction:
-    """For one pass over the data. Each imports the file anew, and seeds every call, so that all give the same rows."""
+    """The user's function, for one pass over the data.
+
+    Each pass imports the file anew and seeds every call, so that all passes give the same rows.
+    """
 
     def __init__(self, spec: str) -> None:
         self._label = f"--row-fn {spec}"
-        with self._blamed():
-            self._function = Importer().function(os.path.expanduser(spec), self._label)
+        importer = Importer()
+        weakref.finalize(self, importer.unload)  # a stream makes a new pass for every epoch
+        with self._errors_explained():
+            self._function = importer.function(os.path.expanduser(spec), self._label)
 
     def __call__(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         for row in rows:
-            made = None
-            with naming(row.where), self._blamed(), _seeding.seeded(row.number):
-                if not row.left_out:
-                    made = self._function(row.columns)
-                if made is None or made == []:
-                    made = []
-                elif not isinstance(made, list):
-                    made = [made]
-                if not all(isinstance(each, dict) for each in made):
-                    raise UserError(f"{self._label} must give a dict, a list of dicts or None, not {made!r:.60}.")
-            if not made:
-                yield row._replace(left_out=row.left_out or "left out by --row-fn")
-            for each in made:
-                yield row._replace(columns={str(name): value for name, value in each.items()})
+            if row.left_out:
+                yield row
+                continue
+            results = self._results(row)
+            if not results:
+                yield row._replace(left_out="left out by --row-fn")
+            for result in results:
+                yield row._replace(columns={str(name): value for name, value in result.items()})
+
+    def _results(self, row: RawRow) -> list[Columns]:
+        """What the function gives for one row, as a list."""
+        with naming(row.where), self._errors_explained(), _seeding.seeded(row.number):
+            result = self._function(row.columns)
+            if result is None:
+                return []
+            results = result if isinstance(result, list) else [result]
+            if not all(isinstance(each, dict) for each in results):
+                raise UserError(f"{self._label} must give a dict, a list of dicts or None, not {result!r:.60}.")
+            return results
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _errors_explained(self) -> Iterator[None]:
+        """Turn an error in the user's code into a message that names its file and line."""
         try:
             yield
         except UserError:

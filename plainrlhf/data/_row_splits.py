@@ -58,9 +58,9 @@ def _is_part_of(split: str, wanted: str) -> bool:
 class RowFilter:
     """Which rows are read, judged by each row's own split. By default all are."""
 
-    only: str | None = None  # a split's name
-    without: str | None = None  # the name of the split that the same data set is evaluated on
-    without_use: Use | None = None
+    only: str | None = None  # read this split and no other
+    without: str | None = None  # leave out this split
+    without_use: Use | None = None  # leave out every split whose name says that it is for this
 
     def keeps(self, split: str) -> bool:
         if self.only:

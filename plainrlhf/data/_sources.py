@@ -11,108 +11,141 @@ from typing import TYPE_CHECKING
 
 from plainrlhf import console
 from plainrlhf.console import UserError
-from plainrlhf.data import _columns, _export_quirks, _files
+from plainrlhf.data import _columns, _export_quirks, _files, _folders
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._origins import SOURCES_COLUMN, inherited_hashes
 from plainrlhf.data._raw_rows import Part, RawRow
 from plainrlhf.data._reader import short_hash
 from plainrlhf.data._row_fn import RowFunction
-from plainrlhf.data._row_splits import RowFilter, own_split, use_of, words_in
+from plainrlhf.data._row_splits import RowFilter, own_split, use_of
 
-if TYPE_CHECKING:  # it takes seconds to import
+if TYPE_CHECKING:  # `datasets` takes seconds to import, so only `_load_dataset` does that
     import datasets
 
 _ROWS_SEARCHED_FOR_A_SPLIT = 1000
 
 
 def is_hub_id(name: str) -> bool:
-    """By its form alone."""
+    """True if the name has the form of a Hub id. Neither the Hub nor the disk is asked."""
     is_file = _files.suffix(Path(name)) in {*_files.SUFFIXES, ".jinja"}
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not is_file
 
 
 class Source:
-    """A data set's split for training, or that for evaluation. It can be read as often as asked."""
+    """The raw rows of a data set's training split, or of its evaluation split. They can be read any number of times.
+
+    `is_known_column` helps to find a table's header. `keeps_splits_apart` is for scripts that train: held-out rows then
+    stay out of the training split, and training rows out of the evaluation split.
+    """
 
     def __init__(
-        self, name: str, flags: Flags, training: bool, is_column: Callable[[str], bool], trains: bool = False
+        self,
+        name: str,
+        flags: Flags,
+        training: bool,
+        is_known_column: Callable[[str], bool],
+        keeps_splits_apart: bool = False,
     ) -> None:
         self._name = name
-        self._is_column = is_column
         self._flags = flags
+        self._training = training
+        self._is_known_column = is_known_column
         self._streams = flags.streaming and training
-        self.files: list[Path] = []
-        self.left_out: list[str] = []
-        asked = flags.split if training else flags.eval_split
-        default = "train" if training else "test"
-        self.split = asked or default
-        config = flags.dataset_config if training or name in flags.datasets else None
+        self._named_split = flags.split if training else flags.eval_split
+        self.split = self._named_split or ("train" if training else "test")
+        self.files: list[Path] = []  # empty if `datasets` reads it
+        self.left_out: list[str] = []  # a line for each file or split that is not read
 
         path = Path(name).expanduser()
+        self._open(path)
+        self.row_filter = RowFilter()  # choosing the filter reads some rows, and must see them all
+        self.row_filter = self._choose_row_filter(path, keeps_splits_apart)
+
+    def _open(self, path: Path) -> None:
+        """Find the split's files, or have `datasets` load it."""
+        is_in_dataset_flag = self._training or self._name in self._flags.datasets
+        config = self._flags.dataset_config if is_in_dataset_flag else None
         is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-        if re.search(r"[][+:%]", self.split) and path.exists() and (is_saved or not config):
+        is_slice_or_sum = re.search(r"[][+:%]", self.split)
+        if is_slice_or_sum and path.exists() and (is_saved or not config):
             raise UserError(
-                f"the split {asked!r}: slices and sums work on Hub data sets alone. For a short run, set --max-steps."
+                f"the split {self.split!r}: slices and sums work on Hub data sets alone. "
+                "For a short run, set --max-steps."
             )
         if path.is_file():
             self.files = [path]
         elif path.is_dir() and not is_saved and not config:
-            self.files, self.left_out = _files_of_split(path, self.split, is_required=asked is not None)
-        elif path.is_dir() or is_hub_id(name):
+            self.files, self.left_out = _folders.files_of_split(path, self.split, self._named_split is not None)
+        elif path.is_dir() or is_hub_id(self._name):
             self._dataset = _load_dataset(str(path), is_saved, self.split, config, self._streams)
-            self._recipe = getattr(self._dataset, "_fingerprint", [name, asked, config])
-            splits = [each.parent.name for each in sorted(path.glob("*/state.json"))]
-            self.left_out = [f"the split {each!r}" for each in splits if each != self.split]
+            self._how_made = getattr(self._dataset, "_fingerprint", [self._name, self._named_split, config])
+            saved_splits = [each.parent.name for each in sorted(path.glob("*/state.json"))]
+            self.left_out = [f"the split {each!r}" for each in saved_splits if each != self.split]
         else:
-            raise UserError(f"{name}: no such file or folder. Check the path given to --dataset or --eval-dataset.")
-
-        self.row_filter = RowFilter()
-        is_one_table = path.is_file() or (path / "state.json").is_file()
-        names_a_split = asked is not None and not (training and asked == "train")
-        if is_one_table and names_a_split and self._rows_have_splits():
-            self.row_filter = RowFilter(only=asked)
-            return
-        if path.is_file() and names_a_split and not training and not flags.eval_dataset:
-            raise UserError(f"--eval-split: {name} is one file and has no `split` column. Use --eval-dataset FILE.")
-        if path.is_file() and self.split != default:
-            self.left_out = [f"the split {asked!r}, as the file has no `split` column"]
-        if trains and name in flags.datasets:
-            is_evaluated_too = training and name in (flags.eval_dataset or flags.datasets)
-            self.row_filter = RowFilter(
-                without=flags.eval_split if is_evaluated_too and flags.eval_split != self.split else None,
-                without_use="training data" if use_of(self.split) == "held out" else "held out",
+            raise UserError(
+                f"{self._name}: no such file or folder. Check the path given to --dataset or --eval-dataset."
             )
+
+    def _choose_row_filter(self, path: Path, keeps_splits_apart: bool) -> RowFilter:
+        """In a single table, only the rows' own `split` can pick a split. Elsewhere `_open` has picked it already."""
+        flags = self._flags
+        is_one_table = path.is_file() or (path / "state.json").is_file()
+        is_default_training_split = self._training and self.split == "train"
+        if is_one_table and self._named_split and not is_default_training_split:
+            if self._rows_have_splits():
+                return RowFilter(only=self.split)
+            if not self._training and not flags.eval_dataset:
+                raise UserError(
+                    f"--eval-split: {self._name} is one table and has no `split` column. Use --eval-dataset FILE."
+                )
+            self.left_out = [f"the split {self.split!r}, as the rows have no `split` column"]
+
+        if not keeps_splits_apart or self._name not in flags.datasets:
+            return RowFilter()
+        evaluated_split = None
+        is_evaluated_too = is_one_table and self._name in (flags.eval_dataset or flags.datasets)
+        if self._training and is_evaluated_too and flags.eval_split != self.split:
+            evaluated_split = flags.eval_split
+        if use_of(self.split) == "held out":
+            return RowFilter(without=evaluated_split, without_use="training data")
+        return RowFilter(without=evaluated_split, without_use="held out")
 
     def _rows_have_splits(self) -> bool:
         rows = (row for part in self.parts() for row in part.rows)
         return any(row.split for row in itertools.islice(rows, _ROWS_SEARCHED_FOR_A_SPLIT))
 
     def fingerprint(self) -> str:
-        """Changes whenever the content does, whatever the files' names and dates. A stream may be too long for that."""
+        """A text that changes whenever the content does, whatever the files' names and dates.
+
+        A stream from the Hub is too long to read for that, and is known by its name.
+        """
         if self._flags.row_fn and not self._streams:  # the function may depend on any file, so its results count
             results = hashlib.sha256()
             for part in self.parts():
                 for row in part.rows:
-                    results.update(ascii(row[1:]).encode())
+                    results.update(ascii(row._replace(where="")).encode())
                 results.update(ascii(part.notes).encode())
             return results.hexdigest()
         if self.files:
             return str(list(map(_file_digest, self.files)))
         if self._streams:
-            return str(self._recipe)
-        # datasets' own fingerprint is of how a set was made. It still tells slices of the same files apart.
-        return str([self._recipe, [_file_digest(Path(each["filename"])) for each in self._dataset.cache_files]])
+            return str(self._how_made)
+        # datasets' own fingerprint says how a set was made, and not what it holds. It tells slices of one file apart.
+        return str([self._how_made, [_file_digest(Path(each["filename"])) for each in self._dataset.cache_files]])
 
     def parts(self) -> Iterator[Part]:
+        """One pass over the rows, file by file."""
         row_fn = RowFunction(self._flags.row_fn) if self._flags.row_fn else None
         for path in self.files:
             notes: list[str] = []
-            rows = _checked(str(path), _files.read(path, self._is_column, self._flags.encoding, notes))
+            rows = _raw_rows(str(path), _files.read(path, self._is_known_column, self._flags.encoding, notes))
             yield Part(self._reshaped(rows, row_fn, is_arrow=_files.suffix(path) == ".parquet"), notes)
         if not self.files:
-            yield Part(self._reshaped(_checked(self._name, enumerate(self._dataset, 1)), row_fn, is_arrow=True), [])
+            rows = _raw_rows(self._name, enumerate(self._dataset, 1))
+            yield Part(self._reshaped(rows, row_fn, is_arrow=True), [])
 
     def _reshaped(self, rows: Iterator[RawRow], row_fn: RowFunction | None, is_arrow: bool) -> Iterator[RawRow]:
+        """The rows after the split's filter, --row-fn and the paths in --columns, in that order."""
         paths = list(_columns.by_name(self._flags.columns).values())
         rows = _export_quirks.marking_totals(rows)
         if row_fn:
@@ -139,8 +172,8 @@ def _file_digest(path: Path) -> str:
         return _files.suffix(path) + hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
-    """The rows that are not blank. Anything but an object or a chat is refused."""
+def _raw_rows(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
+    """The rows that are not blank. A row must be an object or a list of messages, and anything else is refused."""
     has_rows = False
     for number, row in rows:
         where = f"{origin}, row {number}"
@@ -159,33 +192,6 @@ def _checked(origin: str, rows: _files.Rows) -> Iterator[RawRow]:
         raise UserError(f"{origin}: the file is empty: it has no rows.")
 
 
-def _files_of_split(folder: Path, split: str, is_required: bool) -> tuple[list[Path], list[str]]:
-    """Those named after the split or, where no name tells it, all that are not held out. Also why others are not."""
-    visible = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    visible = [path for path in visible if not any(part.startswith(".") for part in path.parts)]
-    data_files = [path for path in visible if _files.suffix(path) in _files.SUFFIXES]
-    uses = {path: use_of(path) for path in data_files if not path.name.startswith("dataset_info")}
-
-    wanted_use = use_of(split)
-    chosen = [path for path in uses if words_in(split.lower()) in words_in(path) and wanted_use in (None, uses[path])]
-    if split == "train" or not (chosen or is_required):
-        chosen = [path for path in uses if uses[path] == wanted_use]
-    if not chosen and not is_required and (split == "train" or not any(uses.values())):
-        chosen = [path for path in uses if not uses[path]]
-    if not chosen:
-        raise UserError(f"{folder}: no data files for the split {split!r}. Name a file, or set --split/--eval-split.")
-
-    def why_not(path: Path) -> str:
-        if path not in uses:
-            return "not a data file that we read"
-        if uses[path] in (None, wanted_use):
-            return f"not named as {split}"
-        return f"named as {uses[path]}"
-
-    left_out = [f"{folder / path} ({why_not(path)})" for path in visible if path not in chosen]
-    return [folder / path for path in chosen], left_out
-
-
 def _load_dataset(name: str, is_saved: bool, split: str, config: str | None, streaming: bool) -> datasets.Dataset:
     import datasets
 
@@ -198,7 +204,7 @@ def _load_dataset(name: str, is_saved: bool, split: str, config: str | None, str
         if split not in loaded:
             raise ValueError(f"it has the splits {', '.join(loaded)}")
         return loaded[split]
-    except Exception as error:  # the Hub client and each of the formats raise their own kinds
+    except Exception as error:  # the Hub client and each file format raise their own kinds of error
         raise UserError(
             f"{name}: cannot load the split {split!r} as a folder or a Hub data set ({console.first_line(error)}). "
             "Check --dataset, --dataset-config and --split, or their --eval- forms."

@@ -12,10 +12,11 @@ from plainrlhf import EXAMPLES, console
 from plainrlhf.chat import Tokenizer
 from plainrlhf.console import UserError
 from plainrlhf.data._dataset import Dataset
+from plainrlhf.data._field_names import check_fields
 from plainrlhf.data._flags import Flags
 from plainrlhf.data._labelled import LabelledReader
-from plainrlhf.data._layouts import Layout, check_fields
 from plainrlhf.data._mixture import joined
+from plainrlhf.data._parser import Parser
 from plainrlhf.data._reader import Reader
 from plainrlhf.data._sources import Source
 from plainrlhf.data._tasks import TaskReader
@@ -28,30 +29,30 @@ class Splits(NamedTuple):
 
 
 def load_pairs(flags: Flags, tokenizer: Tokenizer, for_scorer: bool = False) -> Splits:
-    """As `Pair`s."""
+    """The data as `Pair`s. With `for_scorer`, the texts are written as a reward model reads them."""
     check_fields(flags)
     return _load_for_training(tokenizer, Reader(flags, tokenizer, "pairs", for_scorer))
 
 
 def load_texts(flags: Flags, tokenizer: Tokenizer) -> Splits:
-    """As `Tokens`, for supervised training."""
+    """The data as `Tokens`, for supervised training."""
     check_fields(flags)
     return _load_for_training(tokenizer, Reader(flags, tokenizer, "texts"))
 
 
 def load_prompts(flags: Flags, tokenizer: Tokenizer, max_new_tokens: int) -> Splits:
-    """As `Prompt`s that leave room for the response."""
+    """The data as `Prompt`s that leave room for `max_new_tokens` within --max-length."""
     return _load_for_training(tokenizer, Reader(flags, tokenizer, "prompts", reserve=max_new_tokens))
 
 
 def load_labelled(flags: Flags, tokenizer: Tokenizer) -> Splits:
-    """As `Labelled` answers. A pair gives one that is liked and one that is not."""
+    """The data as `Labelled` answers. A pair gives one that is liked and one that is not."""
     check_fields(flags)
     return _load_for_training(tokenizer, LabelledReader(flags, tokenizer, "texts"))
 
 
 def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], Prompt]) -> Splits:
-    """As dicts of any columns. --dry-run shows each one's `opening`."""
+    """The data as dicts of any columns. --dry-run shows the prompt that `opening` makes of each."""
     for name in ("chat", "truncate", "winner_values", "answer_order"):
         if getattr(flags, name):
             raise UserError(f"{console.flag_name(name)} has no use here: the environment makes the messages.")
@@ -61,8 +62,8 @@ def load_tasks(flags: Flags, tokenizer: Tokenizer, opening: Callable[[Columns], 
 
 
 def _load_for_training(tokenizer: Tokenizer, reader: Reader) -> Splits:
-    """The tokenizer is saved with the model, so it has to know the format that the model is trained on."""
-    splits = load(reader)
+    """Load the data and fit the tokenizer to it, since the saved tokenizer says what format the model expects."""
+    splits = _load(reader, keeps_splits_apart=True)
     tokenizer.fit_to_data(splits.train.is_chat, splits.train.added_ids)
     return splits
 
@@ -73,33 +74,27 @@ def example_file(row_kind: str, split: str) -> str:
     return str(EXAMPLES / f"{stem}_{split}.jsonl")
 
 
-def load(reader: Reader) -> Splits:
+def _load(reader: Reader, keeps_splits_apart: bool) -> Splits:
     flags = reader.flags
-    _check(flags)
+    _check_flags(flags)
     names = flags.datasets or [example_file(reader.row_kind, "train")]
-    eval_names = flags.eval_dataset
-    if not eval_names and flags.datasets and flags.eval_split:
-        eval_names = names
-    if not eval_names and not flags.datasets and not flags.eval_fraction:
-        eval_names = [example_file(reader.row_kind, "test")]
-
-    parts = [Dataset(name, reader, training=True) for name in names]
+    parts = [Dataset(name, reader, training=True, keeps_splits_apart=keeps_splits_apart) for name in names]
     evals: dict[str, Dataset] = {}
     if flags.eval_fraction:
         parts, evals["held-out"] = split_off(parts, flags)
     train = joined(parts, flags.dataset_weights)
     if reader.tokenizer.hf.chat_template and not all(part.is_chat for part in parts):
         console.say("The strings are trained as they are. The model has a chat template: --chat would apply it.")
-    for name in eval_names:
+    for name in _eval_names(flags, reader.row_kind):
         label = Path(name.removesuffix(".gz")).stem
         if label in evals:
             label += f"-{len(evals) + 1}"
-        evals[label] = Dataset(name, reader, training=False)
+        evals[label] = Dataset(name, reader, training=False, keeps_splits_apart=keeps_splits_apart)
         _warn_of_overlap(train, evals[label])
     return Splits(train, evals)
 
 
-def _check(flags: Flags) -> None:
+def _check_flags(flags: Flags) -> None:
     weights = flags.dataset_weights
     count = max(len(flags.datasets), 1)
     if weights and (len(weights) != count or not all(0 < weight < math.inf for weight in weights)):
@@ -108,8 +103,21 @@ def _check(flags: Flags) -> None:
         raise UserError("--eval-fraction has to read all rows first, so it does not go with --streaming.")
 
 
+def _eval_names(flags: Flags, row_kind: str) -> list[str]:
+    """The data sets to evaluate on, besides any --eval-fraction."""
+    if flags.eval_dataset:
+        return flags.eval_dataset
+    if flags.datasets and flags.eval_split:
+        return flags.datasets
+    if not flags.datasets and not flags.eval_fraction:
+        return [example_file(row_kind, "test")]
+    return []
+
+
 def _warn_of_overlap(train: Dataset, held_out: Dataset) -> None:
-    if not train.streaming and (both := held_out.is_among(train.row_hashes).sum()):
+    if train.streaming:
+        return
+    if both := held_out.is_among(train.row_hashes).sum():
         console.warn(
             f"the prompts of {both:,} of the {len(held_out):,} rows of {held_out.name} are also in the training set. "
             "--eval-fraction splits by prompt."
@@ -117,9 +125,13 @@ def _warn_of_overlap(train: Dataset, held_out: Dataset) -> None:
 
 
 def _family_hashes(examples: Dataset) -> np.ndarray:
-    """Examples that share a prompt or a row are one family. Its hash is that of its prompts, in any order."""
+    """For each example, the hash of its family. Examples that share a prompt or a row are in one family.
+
+    A family's hash is the XOR of its prompts' hashes, so the order of the rows does not change it.
+    """
     from scipy import sparse
 
+    # In this graph every prompt and every row is a node, and every example is an edge between its two.
     hashes, (prompts, rows) = np.unique([examples.questions, examples.sources], return_inverse=True)
     links = sparse.coo_array((np.ones(len(prompts)), (prompts, rows)), shape=(len(hashes), len(hashes)))
     count, family_of = sparse.csgraph.connected_components(links, directed=False)
@@ -130,7 +142,7 @@ def _family_hashes(examples: Dataset) -> np.ndarray:
 
 
 def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Dataset]:
-    """What --eval-fraction leaves of each part, and what it takes of all."""
+    """Apply --eval-fraction. Gives what is left of each part, and one data set of all that is held out."""
     is_taken = _family_hashes(joined(parts, [])) < flags.eval_fraction * 2**60
     masks = np.split(is_taken, np.cumsum(list(map(len, parts)))[:-1])
     kept = [part.only(~mask) for part, mask in zip(parts, masks, strict=True)]
@@ -147,29 +159,32 @@ def split_off(parts: list[Dataset], flags: Flags) -> tuple[list[Dataset], Datase
 
 
 def held_out_parts(reader: Reader) -> list[Dataset]:
-    """The rows that the flags hold out or, if they hold out none, all."""
+    """For compare.py: the rows that the flags hold out or, if they hold out none, all rows."""
     flags = reader.flags
-    reader.is_for_training = False
     if flags.streaming or flags.dataset_weights:
         raise UserError("--streaming and --dataset-weights are for training.")
     if flags.dataset or not flags.eval_dataset:
-        train, evals = load(reader)
-        return [part for dataset in evals.values() or [train] for part in dataset.parts]
-    reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)  # so that --dataset-config applies
-    parts = [Dataset(name, reader, training=False) for name in flags.eval_dataset]
+        train, evals = _load(reader, keeps_splits_apart=False)
+        datasets = list(evals.values()) or [train]
+        return [part for dataset in datasets for part in dataset.parts]
+
+    # There is only --eval-dataset. It stands in for --dataset too, so that --dataset-config applies to it.
+    reader.flags = dataclasses.replace(flags, dataset=flags.eval_dataset)
+    parts = [Dataset(name, reader, training=False, keeps_splits_apart=False) for name in flags.eval_dataset]
     if flags.eval_fraction:
-        _, taken = split_off(parts, flags)
-        return taken.parts
+        _, held_out = split_off(parts, flags)
+        return held_out.parts
     return parts
 
 
 def holds_pairs(flags: Flags) -> bool:
-    if not (names := flags.eval_dataset or flags.datasets):
+    """True if the first row that `held_out_parts` would read is a preference pair, or gives some."""
+    names = flags.eval_dataset or flags.datasets
+    if not names:
         return False
-    layout = Layout("pairs", flags)
-    is_for_training = not (flags.eval_dataset or flags.eval_split)
-    source = Source(
-        names[0], dataclasses.replace(flags, dataset=flags.dataset or names), is_for_training, layout.is_column
-    )
+    parser = Parser("pairs", flags)
+    training = not (flags.eval_dataset or flags.eval_split)
+    flags = dataclasses.replace(flags, dataset=flags.dataset or names)
+    source = Source(names[0], flags, training, parser.names.is_known_column)
     rows = (row.columns for part in source.parts() for row in part.rows if not row.left_out)
-    return layout.fits(next(rows, {}))
+    return parser.fits(next(rows, {}))

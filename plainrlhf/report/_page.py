@@ -30,7 +30,7 @@ class SideBySide(NamedTuple):
     answers: list[Shown]
 
     def difference(self) -> tuple[float, int]:
-        """In score, and then in words."""
+        """How much the answers differ: the spread of their scores, and the number of words that not all have."""
         scores = [each.score for each in self.answers if each.score is not None] or [0.0]
         words = [set(each.text.split()) for each in self.answers]
         return max(scores) - min(scores), len(set.union(*words) - set.intersection(*words))
@@ -45,12 +45,13 @@ def page(setting: str, verdicts: list[str], results: list[Figures], logs: list[L
 
 
 def _picture(results: list[Figures], logs: list[Log]) -> str:
-    """Score against KL, and the runs' curves over each other, in base64. A model has one colour in all."""
+    """A PNG in base64, of score against KL and of the runs' curves. A model has the same colour in every panel."""
     from matplotlib.figure import Figure
 
-    has_scores = any(map(_has_place, results))
+    has_scores = any(map(_has_score_and_kl, results))
     metrics = [name for name in ("score", "kl", "loss", "accuracy") if any(runtime.series(log, name) for log in logs)]
-    if not (count := has_scores + len(metrics)):
+    count = len(metrics) + 1 if has_scores else len(metrics)
+    if not count:
         return ""
     columns = min(count, 3)
     rows = math.ceil(count / columns)
@@ -63,27 +64,29 @@ def _picture(results: list[Figures], logs: list[Log]) -> str:
     for axes in figure.axes:
         if axes.get_legend_handles_labels()[0]:
             axes.legend(fontsize=8)
-    figure.savefig(image := io.BytesIO(), format="png", dpi=90)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=90)
     return base64.b64encode(image.getvalue()).decode()
 
 
 def _legend_label(name: str) -> str:
-    """matplotlib would read $ as maths, and skip a label that starts with an underscore."""
+    """The end of a model's name, escaped. matplotlib would read $ as maths, and skip a label that starts with _."""
     return " " + ascii(name[-40:])[1:-1].replace("$", r"\$")
 
 
-def _has_place(figures: Figures) -> bool:
+def _has_score_and_kl(figures: Figures) -> bool:
     return figures.get("score") is not None and figures.get("kl") is not None
 
 
 def _plot_score_against_kl(axes: "Axes", results: list[Figures]) -> None:
     axes.set(title="score against KL", xlabel="nats from the reference")
-    placed = {f"C{index}": each for index, each in enumerate(results) if _has_place(each)}
+    placed = {f"C{index}": each for index, each in enumerate(results) if _has_score_and_kl(each)}
     for colour, figures in placed.items():
         axes.plot(figures["kl"], figures["score"], "o", color=colour, label=_legend_label(figures["name"]))
     colour, first = next(iter(placed.items()))
-    curve = [(each["kl"], each["score"]) for each in first.get("best_of", []) if _has_place(each)]
-    if curve and not first["kl"]:  # it is the reference
+    curve = [(each["kl"], each["score"]) for each in first.get("best_of", []) if _has_score_and_kl(each)]
+    is_the_reference = first["kl"] == 0
+    if curve and is_the_reference:
         axes.plot(*zip(*curve, strict=True), ".:", color=colour, label="its best of n")
 
 
@@ -92,5 +95,6 @@ def _plot_training(axes: "Axes", metric: str, results: list[Figures], logs: list
     for index, (figures, lines) in enumerate(zip(results, logs, strict=True)):
         label: str | None = _legend_label(figures["name"])
         for key, points in runtime.series(lines, metric).items():
-            axes.plot([*points], [*points.values()], "-" if key == metric else "o--", color=f"C{index}", label=label)
-            label = None
+            style = "-" if key == metric else "o--"
+            axes.plot(list(points), list(points.values()), style, color=f"C{index}", label=label)
+            label = None  # the legend names each model once

@@ -158,7 +158,7 @@ for name in sys.argv[1:]:
 def test_a_second_run_does_not_tokenize_and_a_change_is_never_stale(monkeypatch):
     first = kit.preview("dpo", kit.CHATS[:2])
     with monkeypatch.context() as patch:
-        patch.delattr(data.Tokenizer, "encode_answers")
+        patch.delattr(data.Reader, "entries")
         assert kit.preview("dpo", "rows.jsonl") == first
 
     stamp = os.stat("rows.jsonl")
