@@ -25,6 +25,7 @@ def base_model(name: str) -> str | None:
 
 
 def load(name: str, flag: str = "--model", template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+    """A model's tokenizer. `template` is a Jinja file or another model, and `flag` names the model in messages."""
     if packaging.version.Version(transformers.__version__).release < _OLDEST_TRANSFORMERS:
         oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
         raise UserError(f"transformers {transformers.__version__} would sample wrongly. Install {oldest} or later.")
@@ -59,10 +60,10 @@ def _load(
                 "is now as base_model_name_or_path in adapter_config.json."
             )
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code).get_text_config()
-        has_own = base == name or transformers.utils.has_file(name, "tokenizer_config.json")
-        source = name if has_own else base
+        has_own_tokenizer = base == name or transformers.utils.has_file(name, "tokenizer_config.json")
+        source = name if has_own_tokenizer else base
         hf = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-        if type(hf).__name__ == "MistralCommonBackend":  # it has no chat template and no added tokens
+        if type(hf).__name__ == "MistralCommonBackend":  # that class has no chat template and no added tokens
             hf = transformers.AutoTokenizer.from_pretrained(source, mistral_format=False)
         if not hf.encode("a", add_special_tokens=False):
             raise ValueError("it has no tokenizer files")
@@ -76,7 +77,7 @@ def _load(
 
 
 def _generation_stops(config: transformers.PretrainedConfig, sources: list[str]) -> list[int]:
-    """By the last of them that has a generation config, or else by the model's."""
+    """The EOS ids of the last source that has a generation config, or else those of the model's config."""
     stops = getattr(config, "eos_token_id", [])
     for source in dict.fromkeys(sources):
         with contextlib.suppress(OSError):

@@ -1,24 +1,19 @@
 """A chat as the text that a model would see and write, and where in it the answers stand.
 
-What a template would lose is put in by other means, or refused by name. A message's text stays text: `BREAK` goes
-inside any control token that it spells, and the tokenizer takes it out again without forming that token.
+What a template would skip, such as a tool call, is written into a message's text, or else the row is refused.
+A message's text stays text: `BREAK` goes inside any control token that it spells, and the tokenizer takes `BREAK` out
+again without forming that token.
 """
 
 import dataclasses
 import json
-import os
 import re
 from typing import Any, NamedTuple
 
-from plainrlhf.chat import _reasoning, values
+from plainrlhf.chat import _anchors, _nothing_lost, _reasoning, values
 from plainrlhf.chat._row import Row, Unusable
-from plainrlhf.chat._template_probe import DISGUISE, MARK, Template, any_of, broken
-from plainrlhf.console import UserError
+from plainrlhf.chat._template_probe import Template, any_of, broken
 from plainrlhf.records import Chat, Columns, Message
-
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", *_reasoning.KEYS, *values.WEIGHT_KEYS}
-_DROPS_REASONING = "the chat template drops the reasoning of earlier turns"
-_ANCHOR = re.compile(rf"{MARK}(\d+)x")
 
 
 class Span(NamedTuple):
@@ -32,6 +27,8 @@ class Rendered(NamedTuple):
 
 
 class Chats:
+    """Renders chats with one template. `stop` and `control` are patterns for its stop tokens and control tokens."""
+
     def __init__(self, template: Template, stops: list[str], controls: list[str], eos: str) -> None:
         self._template = template
         self._stops = stops
@@ -40,21 +37,28 @@ class Chats:
         self.control = any_of(controls)
 
     def is_templated(self, text: str) -> bool:
-        return bool(self._template.header and self.control.match(text.lstrip())) and self._template.header in text
+        """True if a plain string already is a chat in this template's form."""
+        header = self._template.header
+        starts_with_control_token = bool(self.control.match(text.lstrip()))
+        return starts_with_control_token and bool(header) and header in text
 
     def strip_stops(self, text: str, keep_words: bool = False) -> tuple[str, str]:
-        """The text without the stop tokens at its end, and the first of them."""
+        """The text without the stop tokens at its end, and the first of them.
+
+        With `keep_words`, a stop token after a space stays, unless it is the one that ends this template's turns.
+        The text "It is <|endoftext|>" talks about that token.
+        """
         first = ""
         while stop := next((stop for stop in self._stops if text.rstrip().endswith(stop)), None):
             rest = text.rstrip().removesuffix(stop)
             if keep_words and rest.endswith(" ") and stop != (self._template.turn_end or self._eos):
-                break  # "It is <|endoftext|>" talks about that token
+                break
             text = rest
             first = stop
         return text, first
 
     def as_text(self, value: Any, notes: set[str]) -> Any:
-        """With every control token in it broken, however deep it lies."""
+        """The value with `BREAK` inside every control token that its strings spell, however deeply they are nested."""
         if isinstance(value, dict):
             return {self.as_text(key, notes): self.as_text(item, notes) for key, item in value.items()}
         if isinstance(value, list):
@@ -65,12 +69,12 @@ class Chats:
         return value
 
     def prompt(self, row: Row) -> str:
-        """Up to where the model starts to write."""
+        """The text of a row's prompt, up to where the model starts to write."""
         chat, options = self.prepare(row.prompt, row.template_kwargs, row.notes)
         if row.is_started:
             chat.pop()
         text = self._template.render(chat, options, generation_prompt=True)
-        _check_nothing_lost(chat, options, text, {}, row.notes)
+        _nothing_lost.check(chat, options, text, {}, row.notes)
         if not row.is_started:
             return text
         started = self.as_text(row.prompt[-1]["content"], row.notes)
@@ -85,9 +89,9 @@ class Chats:
         return self._template.render(*self._prepare_for_scorer(chat, options, set()))
 
     def _prepare_for_scorer(self, chat: Chat, options: Columns, notes: set[str]) -> tuple[Chat, Columns]:
-        """As `prepare`, in a way that depends on nothing that a sampled response could not tell.
+        """As `prepare`, so that a training row and a sampled response with the same answer come out alike.
 
-        A response does not tell how a row spaced its think tags, or whether the other answer of its pair had reasoning.
+        The result depends neither on the spacing around a row's reasoning nor on the other answer of its pair.
         """
         last = self._finished(chat[-1])
         if last["role"] == "assistant" and self._template.lays_out_reasoning:
@@ -114,24 +118,31 @@ class Chats:
         return _reasoning.finished(message | {"content": content})
 
     def by_turn(self, row: Row) -> list[Row]:
-        """The row or, if the template writes a past turn otherwise than the model does, a row for each trained turn."""
+        """The row alone, or a row for each trained turn if the template rewrites a turn once another follows it."""
+        if row.is_started:
+            return [row]
         chat = row.prompt + row.answers[0]
-        turns = [] if row.is_started else _trained_turns(chat, max(len(row.prompt), 1), row.notes)
+        turns = _trained_turns(chat, max(len(row.prompt), 1), row.notes)
         if len(turns) < 2:
             return [row]
         rows = [dataclasses.replace(row, prompt=chat[:turn], answers=[[chat[turn]]]) for turn in turns]
         whole = dataclasses.replace(row, notes=set())
-        text = self.with_answer(whole, row.answers[0], for_scorer=False).text
-        first, _ = self.strip_stops(self.with_answer(rows[0], rows[0].answers[0], for_scorer=False).text)
-        if text.startswith(first) and _DROPS_REASONING not in whole.notes:
+        whole_text = self.with_answer(whole, row.answers[0], for_scorer=False).text
+        first_turn_text = self.with_answer(rows[0], rows[0].answers[0], for_scorer=False).text
+        first_turn_text, _ = self.strip_stops(first_turn_text)
+        if whole_text.startswith(first_turn_text) and _nothing_lost.DROPS_REASONING not in whole.notes:
             return [row]
         row.notes.add("the chat template rewrites earlier turns, so each turn is a sequence of its own")
         return rows
 
     def with_answer(self, row: Row, answer: Chat, for_scorer: bool) -> Rendered:
-        """A scorer reads the template's whole rendering. A policy's text ends with the last trained stop token."""
+        """The text of a row's prompt and one answer.
+
+        A scorer reads the template's whole rendering. A policy's text ends with the last trained turn's stop token.
+        """
         chat = _joined(row.prompt, answer, row.is_started)
-        first = max(len(row.prompt) - row.is_started, 1)
+        first = len(row.prompt) - 1 if row.is_started else len(row.prompt)  # the first message that may be trained
+        first = max(first, 1)  # a chat's very first message answers nothing
         turns = _trained_turns(chat, first, row.notes)
         if not for_scorer and turns[-1] < len(chat) - 1:
             chat = chat[: turns[-1] + 1]
@@ -142,29 +153,32 @@ class Chats:
         else:
             chat, options = self._prepare_for_policy(chat, row)
 
-        text, starts = self._rendered(chat, turns, options, for_scorer)
+        text, starts = _anchors.render_with_starts(self._template, chat, turns, options, for_scorer)
         if for_scorer:
             spans = [Span(starts[0], len(text))]
-            own_texts = {turns[-1]: text[starts[-1] :]}
+            turn_texts = {turns[-1]: text[starts[-1] :]}
         else:
             text = self._with_last_stop(text, starts[-1], chat[-1])
             if ends_while_thinking:
                 text = self._ending_in_reasoning(text, starts[-1], chat[-1])
-            earlier = zip(turns, starts, starts[1:], strict=False)
-            spans = [Span(start, self._end(text, start, limit, chat[turn])) for turn, start, limit in earlier]
-            spans.append(Span(starts[-1], len(text)))
-            own_texts = {turn: text[start:end] for turn, (start, end) in zip(turns, spans, strict=True)}
-        _check_nothing_lost(chat, options, text, own_texts, row.notes)
+            spans = self._spans(text, starts, [chat[turn] for turn in turns])
+            turn_texts = {turn: text[start:end] for turn, (start, end) in zip(turns, spans, strict=True)}
+        _nothing_lost.check(chat, options, text, turn_texts, row.notes)
 
-        if row.is_started and turns[0] == first:  # the words that the prompt gave are not trained
-            given = self.as_text(row.prompt[-1]["content"], row.notes).replace("<think>", "").strip()
-            if (found := text.find(given, spans[0].start)) < 0:
-                raise Unusable("the chat template rewrites the started turn")
-            spans[0] = Span(found + len(given), spans[0].end)
+        if row.is_started and turns[0] == first:
+            given = self.as_text(row.prompt[-1]["content"], row.notes)
+            spans[0] = _without_given_words(spans[0], text, given)
         return Rendered(text, spans)
 
+    def _spans(self, text: str, starts: list[int], messages: Chat) -> list[Span]:
+        """Where each trained message stands in a policy's text. The last one runs to the end of the text."""
+        spans = []
+        for start, next_start, message in zip(starts, starts[1:], messages, strict=False):
+            spans.append(Span(start, self._end_of_earlier_turn(text, start, next_start, message)))
+        return [*spans, Span(starts[-1], len(text))]
+
     def prepare(self, chat: Chat, options: Columns, notes: set[str]) -> tuple[Chat, Columns]:
-        """Take off stop tokens that the template will add, and write out what it would silently skip."""
+        """The chat and options for the template: without stop tokens, and with what it would skip written as text."""
         options = self.as_text(options, notes)
         prepared = [self._prepared(message, notes) for message in chat]
         if options.get("tools") and not self._template.knows_tools:
@@ -201,43 +215,8 @@ class Chats:
             return rest | {key: reasoning, "content": answer}
         return rest | {"content": _reasoning.in_tags(reasoning, answer)}
 
-    def _rendered(self, chat: Chat, turns: list[int], options: Columns, for_scorer: bool) -> tuple[str, list[int]]:
-        """The text, and where each turn starts: after an anchor in the message before, and the header after it."""
-        marked = list(chat)
-        for turn in turns:
-            words, ending = _words_and_ending(chat[turn - 1])
-            marked[turn - 1] = chat[turn - 1] | {"content": words + _anchor(turn) + ending}
-        if not (
-            for_scorer or self._template.keeps_inline or self._template.reasoning_key
-        ):  # it would cut at a think tag
-            marked[-1] = marked[-1] | {"content": re.sub("(</?th)(ink>)", rf"\g<1>{DISGUISE}\2", chat[-1]["content"])}
-        text = self._template.render(marked, options)
-
-        headers: dict[int, str] = {}  # what leads from each turn's anchor to its answer at inference
-        by_kind: dict[object, str] = {}  # one rendering for each kind of message before a turn, so the cost is linear
-        for turn in reversed(turns):
-            role = chat[turn - 1]["role"]
-            kind = turn if role == "assistant" else (role, _words_and_ending(chat[turn - 1])[1])
-            if kind not in by_kind:
-                asking = self._template.render(marked[:turn], options, generation_prompt=True)
-                before, anchor, by_kind[kind] = asking.rpartition(_anchor(turn))
-                if turn == turns[-1] and not for_scorer and anchor and anchor in text:
-                    text = before + anchor + _as_at_inference(by_kind[kind], text.rpartition(anchor)[2])
-            headers[turn] = by_kind[kind]
-
-        text, places = _without_anchors(text)
-        starts = []
-        for turn in turns:
-            if turn not in places:
-                raise UserError(
-                    f"the chat template loses a message of the role {chat[turn - 1]['role']}. "
-                    "Name another with --chat-template."
-                )
-            following = text[places[turn] : places[turn] + len(headers[turn])]
-            starts.append(places[turn] + _whole_tags(headers[turn], following))
-        return text, starts
-
     def _with_last_stop(self, text: str, start: int, message: Message) -> str:
+        """The text up to the stop token of its last turn, which begins at `start`. One is added if it has none."""
         if stop := self.stop.search(text, start):
             return text[: stop.end()]
         if not self._template.opens_next:
@@ -254,17 +233,18 @@ class Chats:
         _, stop = self.strip_stops(text)
         return text[:closing].rstrip() + stop
 
-    def _end(self, text: str, start: int, limit: int, message: Message) -> int:
-        """Of an earlier turn: after its stop token or, in a template of plain words, its closing."""
+    def _end_of_earlier_turn(self, text: str, start: int, limit: int, message: Message) -> int:
+        """A turn ends after its stop token. In a template without one, it ends after the words that close it."""
         if stop := self.stop.search(text, start, limit):
             return stop.end()
         for earliest in (start + len(message["content"].strip()), start):
             if (found := text.find(self._template.gap, earliest, limit)) >= 0:
-                return found + _whole_tags(self._template.gap, self._template.closing)
+                return found + _anchors.shared_start(self._template.gap, self._template.closing)
         raise Unusable("the chat template hides where an answer ends")
 
 
 def _joined(prompt: Chat, answer: Chat, is_started: bool) -> Chat:
+    """A prompt and its answer as one chat. If the prompt has started the assistant's turn, the answer completes it."""
     if not is_started:
         return prompt + answer
     whole_turn = prompt[-1] | answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}
@@ -272,6 +252,7 @@ def _joined(prompt: Chat, answer: Chat, is_started: bool) -> Chat:
 
 
 def _trained_turns(chat: Chat, first: int, notes: set[str]) -> list[int]:
+    """The indices of the assistant's messages from `first` on, except those of weight 0."""
     answers = [index for index in range(first, len(chat)) if chat[index]["role"] == "assistant"]
     weights = {index: values.weight(chat[index]) for index in answers}
     if not any(weights.values()):
@@ -281,91 +262,10 @@ def _trained_turns(chat: Chat, first: int, notes: set[str]) -> list[int]:
     return [index for index in answers if weights[index]]
 
 
-def _anchor(turn: int) -> str:
-    return f"{MARK}{turn}x"
-
-
-def _words_and_ending(message: Message) -> tuple[str, str]:
-    """Templates trim, and look for a closing tag, so an anchor has to go before those."""
-    words = re.sub(r"</\w{1,30}>\Z", "", message["content"].rstrip())
-    return words, message["content"][len(words) :]
-
-
-def _without_anchors(text: str) -> tuple[str, dict[int, int]]:
-    """Also gives where each turn's anchor stood."""
-    places = {}
-    removed = 0
-    for anchor in _ANCHOR.finditer(text):
-        places[int(anchor[1])] = anchor.start() - removed
-        removed += len(anchor[0])
-    return _ANCHOR.sub("", text), places
-
-
-def _whole_tags(header: str, text: str) -> int:
-    """The length of their shared start, short of a tag in which they part."""
-    shared = os.path.commonprefix([header, text])
-    if shared != header and shared.rfind("<") > shared.rfind(">"):
-        return shared.rfind("<")
-    return len(shared)
-
-
-def _as_at_inference(header: str, rest: str) -> str:
-    """A generation prompt may open or close a think block where a finished turn does not. The model sees the former."""
-    shared = _whole_tags(header, rest)
-    where_they_part = header[max(shared - len("</think>\n"), 0) :]
-    if shared == len(header) or not re.search("think|thought", where_they_part, re.IGNORECASE):
-        return rest
-    written = re.sub(r"^\s*((<think>\s*)?</think>\s*)?<think>\s*", "", rest[shared:])
-    if header.rstrip().endswith("<think>"):  # the answer has to close that block
-        if "</think>" in written:
-            return header + written.lstrip("\n")
-        return header + "</think>\n\n" + written
-    written = re.sub(r"^\s*</think>\s*", "", written)
-    if "</think>" in written:  # it has reasoning, which the header leaves no room for
-        return rest
-    return header + written
-
-
-# Templates silently skip what they do not know, so each rendering is checked against its chat.
-
-
-def _check_nothing_lost(chat: Chat, options: Columns, text: str, turns: dict[int, str], notes: set[str]) -> None:
-    """Refuse a loss that changes what is learned, and note any other. `turns` has the trained messages' own text."""
-    for tool in options.get("tools") or []:
-        if not _shows(text, tool.get("function", tool).get("name")):
-            raise _loss("the tools' list")
-    for index, message in enumerate(chat):
-        _check_message(message, turns.get(index, text), index == len(chat) - 1 and index in turns, notes)
-        for key in message.keys() - _KNOWN_KEYS:
-            if not _shows(text, str(message[key])):
-                notes.add(f"the chat template has no use for a message's {key!r}")
-
-
-def _check_message(message: Message, text: str, is_last_answer: bool, notes: set[str]) -> None:
-    calls = message.get("tool_calls", [])
-    if not all(_shows(text, call["function"]["name"]) for call in calls):
-        raise _loss("a tool call")
-    words = message["content"]
-    if message["role"] == "assistant":
-        reasoning, words = _reasoning.parts(message)
-        if not _shows(text, reasoning):
-            if is_last_answer:
-                raise _loss("the answer's reasoning")
-            notes.add(_DROPS_REASONING)
-    if not _shows(text, words):
-        if not calls:
-            raise _loss(f"a message of the role {message['role']}")
-        notes.add("the chat template drops the text beside a tool call")
-
-
-def _loss(what: str) -> UserError:
-    return UserError(
-        f"the chat template loses {what}. Name another with --chat-template, or take that out of the data."
-    )
-
-
-def _shows(text: str, said: str | None) -> bool:
-    """Does the text hold a stretch of `said`? Templates trim and quote, so it is one without marks."""
-    without_tags = re.sub(r"<[^<>]*>|/(no_?)?think", "\n", str(said or "")[:300])
-    stretches = re.findall(r"[^\W_](?:[\w ,.]*[^\W_])?", without_tags)
-    return max(stretches, key=len, default="") in text
+def _without_given_words(span: Span, text: str, given: str) -> Span:
+    """The span of a started turn, less the words that the prompt gave. Those are not trained."""
+    given = given.replace("<think>", "").strip()
+    found = text.find(given, span.start)
+    if found < 0:
+        raise Unusable("the chat template rewrites the started turn")
+    return Span(found + len(given), span.end)

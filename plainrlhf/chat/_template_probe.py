@@ -18,7 +18,7 @@ from plainrlhf.chat import _reasoning
 from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Message
 
-# Words that no text holds. None is spelled here, as this file may be someone's data.
+# Marker words that occur in no text. They are computed, because this file itself may be in someone's training data.
 _AFTER = f"{0x7F3A91C0E5B1:x}"  # stands for an answer that follows reasoning
 MARK = f"{0x7F3A91C0E5B2:x}"  # stands for a text, to find where a template puts it
 BREAK = f"{0x7F3A91C0E5B3:x}"  # goes inside a control token that is to stay text
@@ -32,17 +32,20 @@ _ANSWER: Message = {"role": "assistant", "content": MARK}
 
 
 def is_tag(token: str) -> bool:
-    """Think and tool tags are part of what a model writes, and open no turn."""
+    """True for a think or tool tag. Unlike a control token, it is part of what a model writes, and opens no turn."""
     return bool(_TAG.search(token))
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest that fits, or one that never matches."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    """A pattern that matches the longest of these tokens that fits. With no tokens, it never matches."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def broken(token: re.Match[str]) -> str:
-    return token[0][0] + BREAK + token[0][1:]
+    """The matched token with `BREAK` after its first character, so that it is tokenized as ordinary text."""
+    text = token[0]
+    return text[0] + BREAK + text[1:]
 
 
 def calling(*calls: tuple[str, Columns, str]) -> Message:
@@ -63,7 +66,9 @@ class ReasoningMarkup(NamedTuple):
 
 
 class Template:
-    # What a template wants of its messages. Each is switched on if it is found to be needed.
+    """A tokenizer's chat template. Each `_find_` method sets the attributes that its docstring names."""
+
+    # The form in which the template wants its messages. Each is switched on if a trial shows that it is needed.
     _wants_parts = False  # a content as a list of parts, as multimodal models do
     _wants_string_arguments = False  # a call's arguments as JSON text, as DeepSeek does
     _wants_null_content = False  # None beside a call, and not an empty text
@@ -77,10 +82,10 @@ class Template:
         self.source = str(hf.chat_template or "")
         self._added = any_of(token for token in hf.get_added_vocab() if token.strip())
         own_names = {*inspect.signature(hf.apply_chat_template).parameters, *hf.special_tokens_map, "messages"}
-        self._reserved = own_names - {"tools", "documents"}
+        self._reserved = own_names - {"tools", "documents"}  # the options that a row may not set
 
         self._wants_parts = MARK not in self._try([USER, _ANSWER])
-        self.sample = self._try([USER, _ANSWER] * 2)
+        self.sample = self._try([USER, _ANSWER] * 2)  # a rendered chat, which shows the tokens that every chat has
         self._find_reasoning()
         self._find_turn_ends()
         self._find_answer_markup()
@@ -102,14 +107,16 @@ class Template:
             chat = [*chat[:-1], _with_thought_channel(chat[-1])]
         options = options | {"tokenize": False, "add_generation_prompt": generation_prompt}
         if "strftime_now" in self.source and isinstance(self._hf.chat_template, str):
+            # The run's own date is written into the template, so that a run's tokens do not change at midnight.
             options["chat_template"] = _TODAY.sub(lambda call: json.dumps(self._date.strftime(call[2])), self.source)
         try:
             text = self._hf.apply_chat_template(list(map(self._as_wanted, chat)), **options)
-        except Exception as error:  # a template is a program
+        except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"the chat template refuses this row: {console.first_line(error)}") from None
         return text.replace(DISGUISE, "")
 
     def _as_wanted(self, message: Message) -> Message:
+        """The message in the form that this template reads."""
         calls = message.get("tool_calls")
         if calls and self._wants_string_arguments:
             message = message | {"tool_calls": list(map(_with_string_arguments, calls))}
@@ -120,6 +127,7 @@ class Template:
         return message
 
     def _try(self, chat: Chat, generation_prompt: bool = False, **options: object) -> str:
+        """The rendering, or an empty text if the template refuses the chat."""
         try:
             return self.render(chat, options, generation_prompt)
         except UserError:  # a missing or broken template only matters once a row needs it
@@ -131,7 +139,11 @@ class Template:
         return text if MARK in text else ""
 
     def _find_reasoning(self) -> None:
-        """Find `reasoning_key`, the field that the template reads, and `keeps_inline`: do think tags pass through?"""
+        """Find how reasoning goes in.
+
+        `reasoning_key` is the message's field from which the template reads it, if there is one.
+        `keeps_inline` is true if reasoning in think tags inside the content comes out right too.
+        """
         if "<channel|>" in self.source:  # all of Gemma 4's templates name its markup, but the first ones only strip it
             self._wants_thought_in_content = not self._with_reasoning({_reasoning.KEYS[0]: MARK})
         self.reasoning_key = next((key for key in _reasoning.KEYS if self._with_reasoning({key: MARK})), None)
@@ -143,9 +155,15 @@ class Template:
         self._inside_a_turn = self._added.findall(before_answer)
 
     def _find_turn_ends(self) -> None:
-        """`header` asks for an answer, `closing` follows every answer, and `gap` leads from one to the user's words."""
+        """Find what stands between turns.
+
+        `header` asks for an answer, `closing` follows every answer, and `gap` leads from an answer to the user's words.
+        `turn_end` is the token that ends the last answer, and `earlier_turn_end` the one that ends the others.
+        `opens_next` is true if a model stops by writing the token that opens the next turn.
+        """
         question = USER | {"content": MARK}
-        pieces = self._try([question, _ANSWER] * 2).split(MARK) + [""] * 4
+        pieces = self._try([question, _ANSWER] * 2).split(MARK)
+        pieces += [""] * 4  # a template that fails gives fewer than five pieces
         _, after_user, self.gap, _, after_last = pieces[:5]
         self.closing = os.path.commonprefix([self.gap, after_last])
         asking = self._try([question], generation_prompt=True).rpartition(MARK)[2]
@@ -197,20 +215,32 @@ class Template:
         return self.reasoning_markup.closing if self.reasoning_markup else "</think>"
 
     def _tokens_in(self, text: str) -> list[str]:
+        """The added tokens in the text that could end a turn."""
         return [token for token in self._added.findall(text) if token not in self._inside_a_turn]
 
     def _end_among(self, closing: list[str], after_user: str) -> str:
-        """Cohere closes the response and then the turn, and Phi the turn and then the text. We want the turn's."""
+        """The token that ends the turn, among those that follow an answer.
+
+        Cohere's template closes the response and then the turn. Phi's closes the turn and then the whole text.
+        """
         ends_any_turn = self._model_stops + self._added.findall(after_user)[:1]
         return next((token for token in closing if token in ends_any_turn), closing[-1])
 
     def _find_calls(self) -> None:
-        """Can it spell a tool call and a tool's result, and which token, `call_end`, ends a call?"""
+        """Find how tool calls go in.
+
+        `knows_calls` and `knows_results` are true if the template writes a call and a tool's result.
+        `call_end` is the token that ends a turn with a call.
+        """
         arguments = {"x": MARK}
         chat = [USER, calling(("f", arguments, "abcdefghi"))]
-        for self._wants_string_arguments, self._wants_null_content in itertools.product((False, True), repeat=2):
+        for string_arguments, null_content in itertools.product((False, True), repeat=2):
+            self._wants_string_arguments = string_arguments
+            self._wants_null_content = null_content
             called = self._try(chat)
-            if MARK in called and repr(arguments) not in called:  # a dict printed as Python is no call
+            if (
+                MARK in called and repr(arguments) not in called
+            ):  # arguments that are printed as a Python dict are wrong
                 break
         result = {"role": "tool", "content": MARK, "name": "f", "tool_call_id": "abcdefghi"}
         answered = self._try([*chat, result, _ANSWER | {"content": "b"}]).split(MARK)
@@ -223,15 +253,22 @@ class Template:
         elif self.knows_calls:
             after_call = self._added.findall(called.rpartition(MARK)[2])
         stops = [token for token in after_call if token in (self.turn_end, *self._model_stops)]
-        self.call_end = next(iter(stops or after_call[-1:]), "")
+        if stops:
+            self.call_end = stops[0]
+        elif after_call:
+            self.call_end = after_call[-1]
+        else:
+            self.call_end = ""
 
     def _find_tools(self) -> None:
+        """Find `knows_tools`, which is true if the template writes the list of tools that a chat may call."""
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
         tools = [{"type": "function", "function": {"name": MARK, "description": "f", "parameters": parameters}}]
         self.knows_tools = MARK in self._try([USER], tools=tools)
         if not self.knows_tools:
             self._wants_tools_in_system = True
-            self.knows_tools = self._wants_tools_in_system = MARK in self._try([USER], tools=tools)
+            self.knows_tools = MARK in self._try([USER], tools=tools)
+            self._wants_tools_in_system = self.knows_tools
 
 
 def _with_thought_channel(message: Message) -> Message:

@@ -27,9 +27,11 @@ from plainrlhf.chat._template_probe import BREAK, USER, Template, is_tag
 from plainrlhf.console import UserError
 from plainrlhf.records import Chat, Columns, Tokens
 
-_MAX_PREFIX_CHARS = 200_000  # of a row's prefixes in all; above it, offsets place the boundaries
+# A turn's boundaries are found by tokenizing the text before each. A row for which that would take more characters
+# than this is tokenized once, and the tokens' offsets place its boundaries.
+_MAX_PREFIX_CHARS = 200_000
 _ROLES = "(?i)system|developer|user|assistant|tool|observation|ipython"
-_Located = tuple[list[int], list[Span]]  # a text's ids, and its answers in tokens
+_Located = tuple[list[int], list[Span]]  # a text's ids, and where its answers stand among them
 
 
 def _shared_length(*sequences: list[int]) -> int:
@@ -41,6 +43,8 @@ def _shared_ending(one: list[int], other: list[int]) -> int:
 
 
 class _Frame(NamedTuple):
+    """The ids that a chat template puts before and after the words of an answer."""
+
     opening: list[int]
     ending: list[int]
 
@@ -65,19 +69,21 @@ class Tokenizer:
         self._closing = wrapped[start + len(bare) :]
 
         self._model_stops = [stop for stop in (hf.eos_token_id, *stops) if stop is not None and stop < len(hf)]
-        self._generation_stops = stops  # people edit the tokenizer's EOS token, which so says nothing of the weights
+        # These show where the weights were trained to stop. The tokenizer's EOS token does not, since people edit it.
+        self._generation_stops = stops
         self._added_stops: list[int] = []
         self._added_ids_in_data: set[int] | None = None  # None until `fit_to_data`
-        self.reads_pairs = False  # a reward model that takes the prompt and the answer as two texts
-        self.scores_after_eos: bool | None = None  # of another trainer's reward model, on plain text
+        # `use_as_reward_model` sets these two.
+        self.reads_pairs = False  # the model takes the prompt and the answer as two texts
+        self.scores_after_eos: bool | None = None  # the model's trainer ended plain text with an EOS token
         self._has_new_template = False
         self._day = datetime.date.today()
-        self.processor_files: dict[str, bytes] = {}  # a multimodal model is no use without them
+        self.processor_files: dict[str, bytes] = {}  # a multimodal model needs these saved beside it
         self._study_template()
 
     @property
     def format(self) -> str | None:
-        """How the model's training data is written, chat or plain. It is saved, so that it is asked the same way."""
+        """How the training data is written, "chat" or "plain". It is saved, so that later prompts are written alike."""
         return self.hf.init_kwargs.get("plainrlhf_format")
 
     @format.setter
@@ -86,7 +92,7 @@ class Tokenizer:
 
     @property
     def date(self) -> datetime.date | None:
-        """What a chat template prints as today, if it does."""
+        """The day that the chat template prints as today. None if it prints no date."""
         return self._day if "strftime_now" in self.template.source else None
 
     def on_day(self, day: str | None) -> Tokenizer:
@@ -103,9 +109,11 @@ class Tokenizer:
 
     @property
     def stops_by_itself(self) -> bool:
-        """Does the model's own generation config end an answer where its training data does?"""
-        ends = self._added_stops + (self._turn_ends if self.format == "chat" else [])
-        return set(ends) <= set(self._generation_stops)
+        """True if the model's own generation config ends an answer where its training data does."""
+        ends = set(self._added_stops)
+        if self.format == "chat":
+            ends.update(self._turn_ends)
+        return ends <= set(self._generation_stops)
 
     @property
     def unseen_ids(self) -> list[int]:
@@ -116,15 +124,17 @@ class Tokenizer:
         return sorted({*self.added_ids_in(self.template.source + self.template.sample), *self._added_stops})
 
     def added_ids_in(self, text: str) -> list[int]:
+        """The ids of the added tokens that occur in the text."""
         return [index for token, index in self.hf.get_added_vocab().items() if token.strip() and token in text]
 
     def fingerprint(self) -> str:
+        """A hash of everything in the tokenizer that decides a row's ids."""
         vocabulary = self.hf.backend_tokenizer.to_str() if self.hf.is_fast else sorted(self.hf.get_vocab().items())
         parts = (vocabulary, self.hf.chat_template, self.hf.special_tokens_map, self.stop_ids, self._opening)
         return hashlib.sha256(repr((parts, self._closing, self._config.vocab_size)).encode()).hexdigest()
 
     def decode(self, ids: list[int], special: bool = True) -> str:
-        """Text, with its special tokens or as a reader would see it: then only think and tool tags stay."""
+        """The text of these ids. Without `special`, the only special tokens that stay are think and tool tags."""
         if not special:
             if ids and ids[-1] in self.stop_ids:
                 ids = ids[:-1]
@@ -172,15 +182,15 @@ class Tokenizer:
     def _scorer_frame(self) -> _Frame:
         return self._frame(for_scorer=True)
 
-    # Changing it
+    # Changing the tokenizer
 
     def use_template(self, source: str, donor: transformers.PreTrainedTokenizerBase | None = None) -> None:
-        """Take a Jinja template, and add the control tokens that it needs."""
+        """Use a Jinja template, and add the control tokens that it needs. `donor` is the tokenizer that it is from."""
         self.hf.chat_template = source
         self._has_new_template = True
         try:
             self.hf.apply_chat_template([USER], tokenize=False)
-        except Exception as error:  # a template is a program
+        except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"--chat-template does not render: {console.first_line(error)}") from None
         self._study_template()
         text = source + self.template.sample
@@ -204,12 +214,12 @@ class Tokenizer:
         return self._added_ids_in_data or set()
 
     def add_stops(self, stop_ids: list[int]) -> None:
-        """Let these end an answer too, in sampling and in the saved model."""
+        """Let these ids end an answer too, in sampling and in the saved model."""
         self._added_stops = [stop for stop in stop_ids if stop not in self.stop_ids]
         self._study_template()
 
     def use_as_reward_model(self, *, reads_pairs: bool, other_trainer_added_eos: bool) -> None:
-        """Say what only a reward model's weights and files tell: how another trainer wrote its texts.
+        """Write texts as a reward model from another trainer expects them.
 
         `reads_pairs` is for a cross-encoder, which takes the prompt and the answer as two texts. A model that we
         trained has a `format`, which decides whether plain text ends with an EOS token.
@@ -219,49 +229,59 @@ class Tokenizer:
             self.scores_after_eos = other_trainer_added_eos
 
     def use_distinct_pad(self) -> None:
-        """Stock classifiers read the last token that is not the pad, so the pad must never end a text."""
+        """Choose a pad token that ends no text, since stock classifiers read the last token that is not the pad."""
         if self.hf.pad_token_id in (None, *self.stop_ids, *self._closing):
             self.hf.add_special_tokens({"pad_token": self._spare_token()})
             self._study_template()
 
     def _spare_token(self) -> str:
-        """If possible one that exists, which keeps the embeddings' shape. An adapter depends on that."""
+        """A token to pad with. One from the vocabulary is best: an adapter needs the embeddings to keep their shape."""
         added = self.hf.added_tokens_decoder.items()
         ends = self.stop_ids + self._closing
         if spare := [token.content for index, token in added if token.special and index not in ends]:
             in_use = (self.hf.bos_token, self.hf.unk_token)
-            return min(spare, key=lambda token: token in self.template.sample or token in in_use)
+            unused = [token for token in spare if token not in self.template.sample and token not in in_use]
+            return (unused or spare)[0]
         longest = max(sorted(self.hf.get_vocab()), key=len)
-        return longest if len(longest) > 64 else "<|pad|>"  # no text spells out one so long
+        if len(longest) > 64:  # a token this long hardly ever occurs in a text
+            return longest
+        return "<|pad|>"
 
     def _study_template(self) -> None:
-        """Find the ids that end an answer, those that a reader does not see, and those that no message may form."""
+        """Find the stop ids, the ids that are hidden from a reader, and the control ids that no message may form."""
         added = self.hf.get_added_vocab()
-        template = self.template = Template(self.hf, self.hf.convert_ids_to_tokens(self._model_stops), self._day)
+        template = Template(self.hf, self.hf.convert_ids_to_tokens(self._model_stops), self._day)
+        self.template = template
         self._turn_ends = [added[token] for token in (template.earlier_turn_end, template.turn_end) if token in added]
         other_ends = [added[token] for token in ("<|endoftext|>", template.call_end) if token in added]
         stop_ids = self._model_stops + self._turn_ends + other_ends + self._added_stops
         self.stop_ids: list[int] = list(dict.fromkeys(stop_ids))
-        self.size: int = max([len(self.hf) - 1, *added.values()]) + 1  # the embeddings may be padded beyond it
+        self.size: int = max([len(self.hf) - 1, *added.values()]) + 1  # the embedding matrix may have more rows
 
         special = {token.content for token in self.hf.added_tokens_decoder.values() if token.special}
         self._hidden_ids = {added[token] for token in special if not is_tag(token)} | {*self._model_stops}
         stops = self.hf.convert_ids_to_tokens(self.stop_ids)
-        # A template may put a role's token together from pieces, as in '<|' + role + '|>'.
-        in_template = {token for token in special if token in template.source or re.search(_ROLES, token)}
-        named = {token for token in self.hf.special_tokens_map.values() if isinstance(token, str)}
-        controls = {token for token in added if token in template.sample} | in_template | {*named, *stops} & special
-        controls -= {self.hf.unk_token}
-        # An ordinary word that serves as the pad is none, and tags stay as they are.
-        controls = {token for token in controls if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
+        controls = self._control_tokens(special, stops)
         self.control_ids = {added[token] for token in controls}
         self.chats = Chats(template, stops, sorted(controls), self.hf.eos_token or "")
         for cached in ("_mender", "_answer_frame", "_scorer_frame", "_reasoning_ids"):
             vars(self).pop(cached, None)
 
+    def _control_tokens(self, special: set[str], stops: list[str]) -> set[str]:
+        """The tokens that give a chat its structure. A message that spells one must not get that token."""
+        in_every_chat = {token for token in self.hf.get_added_vocab() if token in self.template.sample}
+        # A template may put a role's token together from pieces, as in '<|' + role + '|>'.
+        in_template = {token for token in special if token in self.template.source or re.search(_ROLES, token)}
+        named = {token for token in self.hf.special_tokens_map.values() if isinstance(token, str)}
+        candidates = in_every_chat | in_template | special.intersection([*named, *stops])
+        candidates.discard(self.hf.unk_token)
+        # An ordinary word may serve as the pad token, so only tokens in brackets count. Think and tool tags do not.
+        return {token for token in candidates if re.fullmatch(r"\s*[<\[].+[>\]]\s*", token) and not is_tag(token)}
+
     # Rows to ids
 
     def encode_prompt(self, row: Row) -> list[int]:
+        """The ids from which a model samples its answer to this row."""
         if row.ids:
             self._check_ids(row.ids)
             return row.ids[0]
@@ -288,12 +308,16 @@ class Tokenizer:
         return [Tokens([opener, *each.ids], [False, *each.scored]) for each in sequences]
 
     def encode_for_reward(self, prompt: str | Chat, completion: str, options: Columns) -> list[int]:
-        """A prompt and a completion, written as this reward model's training data was. A long one loses its start."""
+        """A prompt and a completion, written as this reward model's training data was.
+
+        A text that is longer than the model's limit loses its start, so that the score is still read at its end.
+        """
         if self.reads_pairs:
             asked = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
-            return self.hf(
+            encoded = self.hf(
                 [asked], [completion], truncation=True, max_length=self.max_length, split_special_tokens=True
-            )["input_ids"][0]
+            )
+            return encoded["input_ids"][0]
         can_guess_chat = self.format is None and isinstance(prompt, list) and self.hf.chat_template
         if self.format == "chat" or can_guess_chat:
             chat = prompt if isinstance(prompt, list) else [USER | {"content": prompt}]
@@ -308,11 +332,12 @@ class Tokenizer:
             text = self._render(Row(prompt), completion, for_scorer=True).text
         ids = self._opened(self.encode_rendered(text), is_chat=False) + self._closing
         if len(ids) > self.max_length:
-            return self._opening + ids[len(self._opening) - self.max_length :]
+            room = self.max_length - len(self._opening)
+            return self._opening + ids[-room:]
         return ids
 
     def cut(self, tokens: Tokens, length: int, for_scorer: bool) -> Tokens:
-        """The first `length` tokens. For a scorer they end as the whole text does, as every response that it scores."""
+        """At most `length` tokens from the start. A scorer's text keeps its closing tokens, as a response has them."""
         if not for_scorer or tokens.size <= length:
             return Tokens(tokens.ids[:length], tokens.scored[:length])
         endings = [self._scorer_frame.ending, self._closing, *([stop, *self._closing] for stop in self.stop_ids)]
@@ -329,7 +354,7 @@ class Tokenizer:
             )
 
     def _given_ids(self, sequences: list[list[int]]) -> list[Tokens]:
-        """Their prompt is what they begin with alike."""
+        """The sequences of a row that came as ids. The ids that they all begin with are their prompt."""
         self._check_ids(sequences)
         if not all(sequences):
             raise Unusable("empty answer")
@@ -342,14 +367,21 @@ class Tokenizer:
             return Rendered(self._settled(text), spans)
         prompt = row.prompt or ""
         text, stop = self.chats.strip_stops(prompt + answer)
-        ends_with_eos = not self._closing if self.scores_after_eos is None else self.scores_after_eos
-        if not for_scorer or ends_with_eos:  # an encoder has its closing token instead
+        if not for_scorer or self._scorer_reads_eos:
             turn_end = self.chats.is_templated(text) and self.template.turn_end
             text += stop or turn_end or self.hf.eos_token or ""
         start = min(len(prompt), len(text.removesuffix(stop)))
         return Rendered(text, [Span(start, len(text))])
 
+    @property
+    def _scorer_reads_eos(self) -> bool:
+        """True if a scorer's plain text ends with an EOS token. An encoder has its own closing token instead."""
+        if self.scores_after_eos is None:
+            return not self._closing
+        return self.scores_after_eos
+
     def _encode_sides(self, sides: list[Rendered], row: Row) -> list[Tokens]:
+        """Tokenize the text of each of a row's answers, and mark the answer's tokens."""
         prefix_characters = sum(start + end for side in sides for start, end in side.answers)
         if self.hf.is_fast and row.is_chat and prefix_characters > _MAX_PREFIX_CHARS:
             located = list(map(self._locate_by_offsets, sides))
@@ -364,25 +396,29 @@ class Tokenizer:
         return [Tokens.from_spans(ids, spans) for ids, spans in located]
 
     def _locate_by_prefixes(self, sides: list[Rendered], is_chat: bool) -> list[_Located]:
-        """A boundary lies where the ids of the text before it part from those of the whole text."""
+        """Place each boundary where the ids of the text before it first differ from those of the whole text."""
         prefixes = list({text[:edge] for text, spans in sides for span in spans for edge in span})
         ids_of = {text: self._opened(ids, is_chat) for text, ids in zip(prefixes, self._encode(prefixes), strict=True)}
         located = []
         for text, spans in sides:
             ids = ids_of[text]
-            located.append(
-                (ids, [Span(*(_shared_length(ids, ids_of[text[:edge]]) for edge in span)) for span in spans])
-            )
+            token_spans = []
+            for start, end in spans:
+                first = _shared_length(ids, ids_of[text[:start]])
+                token_spans.append(Span(first, _shared_length(ids, ids_of[text[:end]])))
+            located.append((ids, token_spans))
         return located
 
     def _locate_by_offsets(self, side: Rendered) -> _Located:
+        """Place each boundary after the last token that ends at or before it."""
         encoding = self._backend([side.text]).encode(side.text, add_special_tokens=False)
         ids = self._opened(encoding.ids, is_chat=True)
         ends = [end for _, end in encoding.offsets[-len(ids) :]]
-        return ids, [Span(*(bisect.bisect_right(ends, edge) for edge in span)) for span in side.answers]
+        spans = [Span(bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)) for start, end in side.answers]
+        return ids, spans
 
     def _opened(self, ids: list[int], is_chat: bool) -> list[int]:
-        """Start with what the tokenizer puts first, once. A template writes that itself."""
+        """The ids with the tokenizer's opening, such as BOS, exactly once. A chat template writes its own opening."""
         while len(ids) > 1 and ids[0] == ids[1] == self.hf.bos_token_id:
             ids = ids[1:]
         if is_chat or ids[: len(self._opening)] == self._opening:
@@ -392,10 +428,11 @@ class Tokenizer:
     # Text to ids, where `BREAK` keeps a control token from forming
 
     def encode_rendered(self, text: str) -> list[int]:
+        """The ids of a text that `chats` has rendered. No special token is added."""
         return self._encode([self._settled(text)])[0]
 
     def _settled(self, text: str) -> str:
-        """Where the vocabulary itself would form a broken control token again, spaces have to break it."""
+        """The text with spaces in place of `BREAK`, if the vocabulary's own merges would form a broken token again."""
         if BREAK in text and self.hf.is_fast:
             formed = sum(token in self.control_ids for token in self._encode([text])[0])
             if formed <= len(self.chats.control.findall(text)):
@@ -405,7 +442,7 @@ class Tokenizer:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not self.hf.is_fast:
             return self.hf(texts, add_special_tokens=False)["input_ids"]
-        # Without offsets, which would add half to the time.
+        # encode_batch_fast computes no offsets, which would add half to the time.
         return [text.ids for text in self._backend(texts).encode_batch_fast(texts, add_special_tokens=False)]
 
     def _backend(self, texts: list[str]) -> tokenizers.Tokenizer:
@@ -415,7 +452,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _mender(self) -> tokenizers.Tokenizer:
-        """A twin that takes `BREAK` out once added tokens have been looked for."""
+        """A copy of the tokenizer that looks for added tokens first, and only then takes `BREAK` out of the text."""
         twin = json.loads(self.hf.backend_tokenizer.to_str())
         twin["added_tokens"] = [token | {"normalized": False} for token in twin["added_tokens"]]
         mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}

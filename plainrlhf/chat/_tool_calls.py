@@ -10,6 +10,7 @@ from typing import NamedTuple
 from plainrlhf.console import UserError
 from plainrlhf.records import Columns
 
+# The words of the sample call. Each is easy to find again in what the template writes.
 _NAME = "name7f3a"
 _ARGUMENTS = {"key7f3a": "value7f3a", "other7f3a": "last7f3a"}
 _TRIAL_ARGUMENTS = {"count": 3, "place": "St Ives, Cornwall"}
@@ -34,7 +35,10 @@ class _Spelling(NamedTuple):
 
 
 class CallReader:
-    """Knows a call as one JSON object, as a name and then an object, and as a name and then tagged arguments."""
+    """Reads three forms of call: one JSON object, a name and then a JSON object, or a name and then tagged arguments.
+
+    `spell(name, arguments)` gives a call as the chat template writes it.
+    """
 
     def __init__(self, spell: Callable[[str, Columns], str]) -> None:
         sample = spell(_NAME, _ARGUMENTS)
@@ -43,32 +47,40 @@ class CallReader:
         self._opening = re.compile(f"({re.escape(tag[0]) if tag else _BARE_OPENING})")
         pieces = re.split("|".join([_NAME, *_ARGUMENTS, *_ARGUMENTS.values()]), sample)
         spelling = _Spelling(*pieces[-6:]) if len(pieces) >= 6 else _Spelling()
+        # The last few characters before the name are enough to find it.
         self._name = re.compile(_loosely(spelling.before_name.rstrip()[-8:]) + r"\s*([\w.-]+)")
         self._tagged_argument = None
         self._quote = ""
-        if "{" not in spelling.before_key:
+        has_tagged_arguments = "{" not in spelling.before_key
+        if has_tagged_arguments:
             after_value = os.path.commonprefix([spelling.before_second_key, spelling.after_call]).partition(">")[0]
             pattern = rf"([\w.-]+){_loosely(spelling.before_value)}(.*?){_loosely(after_value)}"
             self._tagged_argument = re.compile(pattern, re.DOTALL)
         elif spelling.before_value.startswith(":<"):  # Gemma has bare keys, and a quote of its own around values
             self._quote = spelling.before_value[1:]
 
+        # A second call, with other arguments, tests whether the format was understood.
         if self.read(spell("look_up", _TRIAL_ARGUMENTS), []) != [{"name": "look_up", "arguments": _TRIAL_ARGUMENTS}]:
             raise UserError("cannot read this model's tool calls. Drop `tool_calls` from `step`, and parse its `text`.")
 
     def read(self, text: str, tools: list[Columns]) -> list[Columns]:
-        """A call counts only after the tag that opens one, and outside thinking. A malformed one has no name."""
-        _, *parts = self._opening.split(_THINKING.sub("", text).rpartition("</think>")[2])
-        calls = []
+        """The calls in a response: those after an opening tag, and outside thinking. A malformed call has no name."""
+        after_thinking = _THINKING.sub("", text).rpartition("</think>")[2]
+        _, *parts = self._opening.split(after_thinking)  # each opening tag, and then the text that follows it
+        calls: list[Columns] = []
         for opening, rest in zip(parts[::2], parts[1::2], strict=True):
-            for name, arguments in list(self._candidates(opening, rest, tools)) or [("", {})]:
-                if not (isinstance(name, str) and isinstance(arguments, dict)):
-                    name, arguments = "", {}
-                calls.append({"name": name, "arguments": arguments})
+            candidates = list(self._candidates(opening, rest, tools))
+            if not candidates:
+                calls.append({"name": "", "arguments": {}})
+            for name, arguments in candidates:
+                if isinstance(name, str) and isinstance(arguments, dict):
+                    calls.append({"name": name, "arguments": arguments})
+                else:
+                    calls.append({"name": "", "arguments": {}})
         return calls
 
     def _candidates(self, opening: str, text: str, tools: list[Columns]) -> Iterator[tuple[object, object]]:
-        """Names and arguments, which may be malformed."""
+        """The name and the arguments of each call that follows one opening tag. Either may be malformed."""
         if self._keys:
             name_key, arguments_key = self._keys
             while (text := text.lstrip(" \n\t,;[")).startswith("{"):
@@ -87,7 +99,8 @@ class CallReader:
                 yield name, self._first_object(rest)
 
     def _first_object(self, text: str) -> Columns | None:
-        if self._quote:
+        """The first JSON object in the text, or None if that does not parse."""
+        if self._quote:  # rewrite Gemma's form as JSON: the odd parts are strings, and the even parts hold the keys
             parts = text.split(self._quote)
             parts[0::2] = [re.sub(r"(\w+):", r'"\1":', keys) for keys in parts[0::2]]
             parts[1::2] = [json.dumps(value) for value in parts[1::2]]
@@ -98,7 +111,7 @@ class CallReader:
 
 
 def _keys_of_whole_object(sample: str) -> tuple[str, str] | None:
-    """Those of the name and of the arguments, if a call is one JSON object."""
+    """The keys that hold the name and the arguments, if the template writes a call as one JSON object."""
     for found in _objects(sample):
         key_of = {json.dumps(value, sort_keys=True): key for key, value in found.items()}
         with contextlib.suppress(KeyError):
@@ -107,7 +120,7 @@ def _keys_of_whole_object(sample: str) -> tuple[str, str] | None:
 
 
 def _typed(arguments: Columns, name: str, tools: list[Columns]) -> Columns:
-    """A tag holds bare text, so only the tool's schema tells "7" from 7."""
+    """Tagged arguments with their types. A tag holds bare text, so only the tool's schema tells "7" from 7."""
     schemas = {tool["function"]["name"]: tool["function"] for tool in reversed(tools)}
     parameters = schemas.get(name, {}).get("parameters", {}).get("properties", {})
     for key, text in arguments.items():
@@ -118,12 +131,12 @@ def _typed(arguments: Columns, name: str, tools: list[Columns]) -> Columns:
 
 
 def _loosely(text: str) -> str:
-    """A pattern for it, with or without its line breaks."""
+    """A pattern that matches the text with or without its line breaks."""
     return r"\n?".join(map(re.escape, text.split("\n")))
 
 
 def _object_at(text: str, start: int) -> tuple[Columns | None, int]:
-    """The JSON object there, if it is one, and where to read on."""
+    """The JSON object that begins at `start`, or None if none does, and the place from which to read on."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text, start)
     except (ValueError, RecursionError):
@@ -131,6 +144,7 @@ def _object_at(text: str, start: int) -> tuple[Columns | None, int]:
 
 
 def _objects(text: str) -> Iterator[Columns]:
+    """Each JSON object in the text that is not empty and not inside another."""
     end = 0
     while (start := text.find("{", end)) >= 0:
         found, end = _object_at(text, start)

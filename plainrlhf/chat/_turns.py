@@ -21,12 +21,13 @@ class Turns:
         self.tokenizer = tokenizer
         self._options = options
         self._system_prompt = system_prompt
-        # Tool and think tags too: with one, a tool's result could close itself and go on as the model.
+        # An observation may not form tool and think tags either. With one, it could end itself and speak as the model.
         self._tag = any_of(token for token in tokenizer.hf.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", token))
         # A text of so many characters fills the episode, even if it is made of the longest token alone.
         self._most_characters = max_length * max(map(len, tokenizer.hf.get_vocab()))
 
     def opening(self, messages: object, tools: object) -> list[int]:
+        """The ids of an episode's first messages, up to where the model starts to write."""
         chat = self._as_chat(messages, "reset")
         if chat[-1]["role"] == "assistant":
             raise UserError("the opening must not end with an assistant's message: that turn is the model's.")
@@ -39,20 +40,25 @@ class Turns:
         chat = self._as_chat(observation, "observation")
         if wrong := {message["role"] for message in chat} - {"user", "tool"}:
             raise UserError(f"an observation has the role {wrong.pop()!r}. Use user or tool.")
-        text, stop = self._between([each | {"content": self._tag.sub(broken, each["content"])} for each in chat])
+        chat = [message | {"content": self._tag.sub(broken, message["content"])} for message in chat]
+        text, stop = self._between(chat)
         ids = self.tokenizer.encode_rendered(text)
         if not stop:
             return ids
 
         stop_id = self.tokenizer.hf.convert_tokens_to_ids(stop)
-        # Where a turn ends with the next one's header, another header than the one sampled has to stay.
+        # The response's own stop token replaces the template's. But where a stop token is the next turn's header, as
+        # in GLM, a response may have ended with another role's header, and the right one must still follow.
         ends = [stop_id] if self.tokenizer.template.opens_next else self.tokenizer.stop_ids
         if response[-1] in ends and stop_id in ids:
             return ids[ids.index(stop_id) + 1 :]
         return ids
 
     def _as_chat(self, value: object, name: str) -> Chat:
-        """What cannot fit in any case is cut before it is tokenized, which takes over a hundred bytes a character."""
+        """An environment's text or messages as a chat.
+
+        Text that could never fit into an episode is cut off here, since tokenizing takes over 100 bytes a character.
+        """
         if not isinstance(value, str | list | dict) or value == []:
             raise UserError(f"the {name} must give text, a message or a list of messages, not {value!r:.60}.")
         chat = values.text_or_chat(value, name)
@@ -65,7 +71,10 @@ class Turns:
         return chat
 
     def _between(self, chat: Chat) -> tuple[str, str]:
-        """What follows a stand-in for the response, and the stop token at its start, if there is one."""
+        """The text from the end of a response to the start of the next, and the stop token that it starts with, if any.
+
+        The template is given a stand-in for the response, so that it cannot rewrite the real one.
+        """
         chats = self.tokenizer.chats
         if chat[0]["role"] == "tool" and self.tokenizer.template.knows_results:
             return self._after_calls(chat)
@@ -75,7 +84,7 @@ class Turns:
         return text, stop[0] if stop else ""
 
     def _after_calls(self, chat: Chat) -> tuple[str, str]:
-        """Templates look a result's call up, so the stand-in makes a call for each."""
+        """As `_between`, for tools' results. Templates look up each result's call, so the stand-in makes them."""
         chat = [{"name": "tool", "tool_call_id": f"call{index:05}"} | each for index, each in enumerate(chat)]
         calls = [(each["name"], {"x": MARK}, each["tool_call_id"]) for each in chat if each["role"] == "tool"]
         whole = self.tokenizer.chats.prompt(Row([USER, calling(*calls), *chat], template_kwargs=self._options))
@@ -102,6 +111,8 @@ class Turns:
 
     @functools.cached_property
     def call_reader(self) -> CallReader:
+        """A reader for tool calls in the form that this chat template writes them."""
+
         def spell(name: str, arguments: Columns) -> str:
             chat = [USER | {"content": MARK}, calling((name, arguments, "call00000"))]
             prepared = self.tokenizer.chats.prepare(chat, self._options, set())

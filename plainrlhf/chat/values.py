@@ -1,4 +1,4 @@
-"""A field's value as what it is meant to be: text, a chat, a number, or yes and no. `name` is the field's."""
+"""Reads a field of a user's row as text, a chat, a number, or yes and no. `name` names the field in error messages."""
 
 import ast
 import contextlib
@@ -15,8 +15,18 @@ from plainrlhf.records import Chat, Columns, Message
 MAX_MESSAGES = 1000
 MAX_NESTING = 64
 WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train")
-_ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool", "developer": "system"}
-_ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+    "function": "tool",
+}
 _YES = "true yes 1 1.0 up thumbs_up good like liked 👍".split()
 _NO = "false no 0 0.0 -1 down thumbs_down bad dislike disliked 👎".split()
 _YES_NO = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
@@ -32,6 +42,7 @@ def refusal(name: str, complaint: str) -> UserError:
 
 @functools.lru_cache(1024)
 def normal(name: str) -> str:
+    """A column's name in lower case, with underscores for its spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
@@ -42,21 +53,24 @@ def is_empty(value: object) -> bool:
 
 
 def yes_or_no(value: object) -> bool | None:
+    """True or False for the usual ways to write a label, and None for anything else."""
     return _YES_NO.get(str(value).strip().lower().replace(" ", "_"))
 
 
 def weight(message: Message) -> float:
+    """A message's weight in the loss, which is 1 unless the message gives one."""
     for key in WEIGHT_KEYS:
         if is_empty(value := message.get(key)):
             continue
         said = yes_or_no(value)
-        if said is None or str(value).strip() == "-1":  # which is a no only as a label
+        if said is None or str(value).strip() == "-1":  # as a label -1 means no, but as a weight it is a number
             return number(value, key)
         return float(said)
     return 1.0
 
 
 def number(value: object, name: str) -> float:
+    """A finite number, which may be written with a decimal comma. An empty field is 0."""
     if is_empty(value):
         return 0.0
     spelled = str(value).strip().replace("\N{MINUS SIGN}", "-")
@@ -82,13 +96,13 @@ def from_text(value: object) -> object:
 
 
 def chat_from_text(value: object, name: str) -> object:
-    """Messages that are stored as text, as a table must."""
+    """The messages that a string spells, as a table's cell has to hold them. Any other value is returned as it is."""
     if not isinstance(value, str) or not re.match(r"""\s*(\[\s*)?\{\s*["']""", value):
         return value
     parsed = from_text(value)
     if all(isinstance(each, dict) and _role(each) in _ROLES for each in _listed(parsed)):
         return parsed
-    if isinstance(parsed, dict) and name == "input" and "messages" in parsed:  # OpenAI's
+    if isinstance(parsed, dict) and name == "input" and "messages" in parsed:  # OpenAI's preference format
         return parsed
     must_be_chat = isinstance(value, Cell) or normal(name) in ("messages", "conversations", "conversation")
     if must_be_chat and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", value):
@@ -105,11 +119,12 @@ def _role(message: Message) -> str:
 
 
 def text(value: object, name: str) -> str:
+    """A string or a whole number as text. A missing value is an empty text."""
     if value is None:
         return ""
     if type(value) is int:
         return str(value)
-    if not isinstance(value, str):  # 1.50 has already become 1.5, so only the user knows the text
+    if not isinstance(value, str):  # the parser has made 1.50 into 1.5, so only the user knows what was meant
         raise refusal(name, f"holds {str(value)[:60]}, which is not text. Put it in quotes.")
     if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise refusal(name, "holds half of a Unicode surrogate pair. Mend or remove it.")
@@ -125,7 +140,7 @@ def text_or_chat(value: object, name: str) -> str | Chat:
 
 
 def history(value: object, name: str) -> Chat:
-    """Messages, or Alpaca's pairs of a question and its answer."""
+    """Earlier turns as a chat. They may be given as messages, or as Alpaca's pairs of a question and its answer."""
     turns = from_text(value)
     if isinstance(turns, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
         messages = []
@@ -140,6 +155,7 @@ def history(value: object, name: str) -> Chat:
 
 
 def _message(raw: object, name: str) -> Message:
+    """A message in OpenAI's or ShareGPT's form, in the form that chat templates read."""
     if not isinstance(raw, dict) or not {"content", "value", "tool_calls", "function_call"} & set(raw):
         advice = "Reach the text with a path, as in --columns chosen=answers.0.text, or with --row-fn."
         raise refusal(name, f"must hold messages with a role and a content, not {str(raw)[:60]}. {advice}")
@@ -151,7 +167,7 @@ def _message(raw: object, name: str) -> Message:
     calls = raw.get("tool_calls") or raw.get("function_call")
     if isinstance(content, list):
         content = text_or_parts(content, name)
-    if role == "function_call":  # ShareGPT's, whose text is the call
+    if role == "function_call":  # in ShareGPT's form, such a message's text is the call
         calls = content
         content = ""
 
@@ -182,14 +198,14 @@ def _text_of_part(part: object, name: str) -> str:
 
 
 def as_chat(value: str | Chat, role: str) -> Chat:
-    """A string is one message in that role, unless it is an HH transcript."""
+    """The value as a chat. A string is one message in that role, unless it is a "Human: ... Assistant:" transcript."""
     if isinstance(value, list):
         return value
     if not value.lstrip().startswith("Human:") or "\n\nAssistant:" not in value:
         return [{"role": role, "content": value}]
     parts = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", value)[1:]
     chat = [{"role": _ROLES[name.lower()], "content": said} for name, said in zip(parts[::2], parts[1::2], strict=True)]
-    if role == "user" and not chat[-1]["content"]:  # the header that asks for an answer
+    if role == "user" and not chat[-1]["content"]:  # a prompt ends with a bare "Assistant:", which is no message
         chat.pop()
     return chat
 
@@ -207,14 +223,14 @@ def tool(raw: object, name: str = "tools") -> Columns:
 
 
 def tools_option(value: object) -> Columns:
-    """For a chat template, if there are any."""
+    """The `tools` option for a chat template, or no option if there are no tools."""
     if tools := as_json(value, "tools", list | tuple):
         return {"tools": list(map(tool, tools))}
     return {}
 
 
 def as_json(value: object, name: str, expected: type | UnionType) -> Any:
-    """A value that may also come as JSON text."""
+    """A value of the expected type, or None. It may also come as JSON text."""
     with contextlib.suppress(ValueError, RecursionError):
         parsed = json.loads(value or "null") if isinstance(value, str) else value
         if parsed is None or isinstance(parsed, expected):
@@ -224,7 +240,7 @@ def as_json(value: object, name: str, expected: type | UnionType) -> Any:
 
 
 def check_text(value: object, name: str, depth: int = 0) -> None:
-    """Refuse what a template or a tokenizer would stumble over, however deep it lies."""
+    """Refuse a value that is nested too deeply, or that holds a string which is not valid Unicode."""
     if depth > MAX_NESTING:
         raise refusal(name, f"is nested deeper than the limit of {MAX_NESTING} levels.")
     if isinstance(value, str):
@@ -237,6 +253,7 @@ def check_text(value: object, name: str, depth: int = 0) -> None:
 
 
 def ids(value: object, name: str) -> list[int]:
+    """A list of token ids, which may also come as JSON text."""
     parsed = as_json(value, name, list) or []
     if any(type(token) is not int for token in parsed):
         raise refusal(name, "must be a list of whole numbers.")

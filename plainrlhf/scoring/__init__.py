@@ -1,12 +1,13 @@
 """Rewards for sampled responses: a reward model, the user's functions, or a weighted sum of them.
 
     rewards = scoring.Rewards(flags, model_flags, tokenizer, workers, functions, common.collate)
-    scores, each_reward = rewards(prompts, responses)    # (N,), NaN where no reward applies; and each by name
+    scores, each_reward = rewards(prompts, responses)
 
+`scores` has the shape (N,), with NaN where no reward applies. `each_reward` holds each reward's own scores by name.
 A reward that fails raises `console.StepError`. `as_scores` and `as_episodes` check what comes from a user's own code.
 
 `Environments` gives rewards turn by turn: `reset(rows)`, `step(responses)` until the episodes end, and `close()`.
-`Episodes` keeps their tokens meanwhile.
+`Episodes` collects the episodes' tokens while they run.
 """
 
 from plainrlhf.scoring._conversions import FAILED, Ids, as_episodes, as_scores

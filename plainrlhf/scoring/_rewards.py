@@ -15,6 +15,7 @@ from plainrlhf.parallel import Workers
 from plainrlhf.records import Batch, Columns, Prompt, Tokens
 from plainrlhf.scoring._functions import Flags, Functions
 
+# The scripts log these themselves, so a user's metric of the same name gets a prefix.
 OUR_METRICS = {"step", "seconds", "score", "ended", "length", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
 _Episode = tuple[tuple[int, ...], tuple[int, ...]]  # the ids of a prompt and of its response
 
@@ -25,9 +26,9 @@ def _episode(prompt: Prompt, response: list[int]) -> _Episode:
 
 @dataclass
 class _Reply:
-    """What the functions gave for a batch, and what they logged under TRL's names."""
+    """The reward functions' scores for a batch, and what they logged through TRL's `log_metric` and `log_extra`."""
 
-    extras: list[Columns]  # for each response's sample
+    extras: list[Columns]  # for each response, the columns that go into its line of samples.jsonl
     scores: list[Tensor] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=dict)
 
@@ -37,14 +38,14 @@ class _Reply:
         self.metrics.setdefault(name, []).append(float(value))
 
     def log_extra(self, column: str, values: Sequence[object]) -> None:
-        if column in ("step", "set"):
+        if column in ("step", "set"):  # samples.jsonl has these columns already
             column = f"reward/{column}"
         for extra, value in zip(self.extras, values, strict=True):
             extra[column] = value if isinstance(value, str | int | float | None) else str(value)
 
 
 class Rewards:
-    """Scores responses. `collate` makes the reward model's batches."""
+    """Scores responses with a reward model and the user's functions. `collate` makes the reward model's batches."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class Rewards:
         self._workers = workers
         self._collate = collate
         self._functions = functions or Functions(flags)
-        self.names = [f"reward/{name}" for name in self._functions.names]  # as they are logged
+        self.names = [f"reward/{name}" for name in self._functions.names]  # each reward's name in the log
         self._weights = torch.tensor(flags.reward_weights or [1.0] * len(self.names))
         self._extras: list[tuple[_Episode, Columns]] = []  # each reward and logged column, for the last batch
         self._model = None
@@ -72,7 +73,10 @@ class Rewards:
     def __call__(
         self, prompts: Sequence[Prompt], responses: list[list[int]], progress: Mapping[str, object] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weighted sum, (N,) with NaN where no reward applies or one failed, and each reward alone."""
+        """The weighted sum of the rewards, (N,), and by name each reward and each metric that a function logged.
+
+        The sum is NaN for a response to which no reward applies, or for which one failed.
+        """
         scores = []
         if self._model:
             scores.append(self._ask_model(self._model, prompts, responses))
@@ -81,25 +85,23 @@ class Rewards:
         reply = self._workers.on_main(lambda: ask(self._functions, self.tokenizer, prompts, responses, progress or {}))
 
         table = torch.stack(scores + reply.scores, dim=1)  # (N, rewards)
-        has_failed = table.isinf().any(1)
+        has_failed = table.isinf().any(1)  # a function's `FAILED` stands in the table as an infinite score
         table[table.isinf()] = math.nan
         self._extras = []
         for prompt, response, logged_columns, own in zip(prompts, responses, reply.extras, table.tolist(), strict=True):
             each_reward = dict(zip(self.names, own, strict=True))
             self._extras.append((_episode(prompt, response), logged_columns | each_reward))
-        total = (table * self._weights).nansum(1).masked_fill(table.isnan().all(1) | has_failed, math.nan)
+        has_no_reward = table.isnan().all(1)
+        total = (table * self._weights).nansum(1)
+        total = total.masked_fill(has_no_reward | has_failed, math.nan)
         logged = {name: torch.tensor(values) for name, values in reply.metrics.items()}
         return total, dict(zip(self.names, table.T, strict=True)) | logged
 
     def samples(
         self, prompts: Sequence[Prompt], responses: list[list[int]], scores: Tensor, count: int | None = None
     ) -> list[Columns]:
-        """Episodes for the log: all, or those of `count` prompts: the first one's whole group, and one each after."""
-        rows = list(range(len(prompts)))
-        if count is not None:
-            first_rows = {tuple(prompts[row].ids): row for row in reversed(rows)}
-            group = [row for row in rows if count and prompts[row].ids == prompts[0].ids]
-            rows = sorted({*group, *sorted(first_rows.values())[:count]})
+        """Episodes as lines for samples.jsonl: all of them, or those of `count` prompts."""
+        rows = range(len(prompts)) if count is None else _rows_to_show(prompts, count)
         extras = self._extras_of(prompts, responses)
         samples = []
         for row in rows:
@@ -125,6 +127,7 @@ class Rewards:
 
     @torch.no_grad()
     def _ask_model(self, model: models.Scorer, prompts: Sequence[Prompt], responses: list[list[int]]) -> Tensor:
+        """The reward model's scores, (N,). It reads each response as text, since its tokenizer may be another."""
         sequences = []
         for prompt, response in zip(prompts, responses, strict=True):
             text = chat.as_answer(self.tokenizer, prompt, response)
@@ -134,6 +137,17 @@ class Rewards:
         return self._workers.map(lambda micro_batch: model(self._collate(micro_batch, pad_id)), sequences)
 
 
+def _rows_to_show(prompts: Sequence[Prompt], count: int) -> list[int]:
+    """The rows of the first `count` prompts: the first prompt's whole group, and one row for each of the others."""
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        groups[tuple(prompt.ids)].append(row)
+    shown = list(groups.values())[:count]
+    if not shown:
+        return []
+    return sorted(shown[0] + [group[0] for group in shown[1:]])
+
+
 def ask(
     functions: Functions,
     tokenizer: Tokenizer,
@@ -141,7 +155,7 @@ def ask(
     responses: list[list[int]],
     progress: Mapping[str, object],
 ) -> _Reply:
-    """Call the functions on a batch."""
+    """Call the reward functions on a batch, with the keyword arguments that TRL gives them."""
     reply = _Reply(extras=[{} for _ in prompts])
     names = dict.fromkeys([*functions.columns, *(name for prompt in prompts for name in prompt.columns)])
     arguments: Columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
