@@ -22,7 +22,7 @@ from plainrlhf.records import Chat, Columns, Message
 _AFTER = f"{0x7F3A91C0E5B1:x}"  # stands for an answer that follows reasoning
 MARK = f"{0x7F3A91C0E5B2:x}"  # stands for a text, to find where a template puts it
 BREAK = f"{0x7F3A91C0E5B3:x}"  # goes inside a control token that is to stay text
-DISGUISE = f"{0x7F3A91C0E5B4:x}"  # goes inside a tag that the template must not see
+DISGUISE = f"{0x7F3A91C0E5B4:x}"  # hides a tag or an empty text from the template, and is taken out afterwards
 
 _TAG = re.compile("think|thought|reason|channel|tool|function|arg_|answer", re.IGNORECASE)
 _BRACKETED = re.compile(r"[<\[][^<>\[\]]+[>\]]")
@@ -73,6 +73,7 @@ class Template:
     _wants_string_arguments = False  # a call's arguments as JSON text, as DeepSeek does
     _wants_null_content = False  # None beside a call, and not an empty text
     _wants_tools_in_system = False  # the tools in the system message, as Phi-4-mini does
+    _wants_some_content = False  # an answer that is not empty, as Mistral's do. A policy may still sample an empty one
     _wants_thought_in_content = False  # the last turn's reasoning in its content, as Gemma 4's first templates do
 
     def __init__(self, hf: transformers.PreTrainedTokenizerBase, model_stops: list[str], date: datetime.date) -> None:
@@ -85,6 +86,7 @@ class Template:
         self._reserved = own_names - {"tools", "documents"}  # the options that a row may not set
 
         self._wants_parts = MARK not in self._try([USER, _ANSWER])
+        self._wants_some_content = not self._try([USER, _ANSWER | {"content": ""}])
         self.sample = self._try([USER, _ANSWER] * 2)  # a rendered chat, which shows the tokens that every chat has
         self._find_reasoning()
         self._find_turn_ends()
@@ -122,6 +124,9 @@ class Template:
             message = message | {"tool_calls": list(map(_with_string_arguments, calls))}
         if calls and self._wants_null_content and not message["content"]:
             return message | {"content": None}
+        is_empty_answer = message["role"] == "assistant" and not calls and not any(_reasoning.parts(message))
+        if is_empty_answer and self._wants_some_content:
+            message = message | {"content": message["content"] + DISGUISE}
         if self._wants_parts:
             return message | {"content": [{"type": "text", "text": message["content"]}]}
         return message

@@ -125,6 +125,14 @@ def test_a_row_that_was_cut_off_while_thinking_trains_the_tokens_that_were_sampl
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_a_response_that_stops_at_once_is_scored_as_an_empty_answer(name):
+    scorer = chat_tokenizer(name)
+    prompt, response = written(scorer, PLAIN)
+    expected = scorer.decode(trained_on(scorer, PLAIN)).replace("Four.", "")
+    assert "".join(scorer.decode(scored(scorer, scorer, prompt, response[-1:])).split()) == "".join(expected.split())
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_chat_that_is_cut_ends_as_a_response_does(name):
     scorer = chat_tokenizer(name)
     expected = scorer.encode_for_reward(ASKED, "!!!", {})
