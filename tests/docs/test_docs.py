@@ -14,7 +14,7 @@ from manual import PAGES, PATHS, blocks
 import common
 from plainrlhf import cli, console, parallel
 
-OF_OTHER_COMMANDS = {"--layout", "--vllm", "--api-key", "--gpu-memory-utilization"}
+OF_OTHER_COMMANDS = {"--layout", "--data", "--vllm", "--api-key", "--gpu-memory-utilization"}
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 
 
