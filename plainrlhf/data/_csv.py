@@ -42,6 +42,14 @@ def rows(
                 titles[number] = stripped
             elif number == header_number:
                 header = _checked_header(stripped, titles, where, notes)
+                if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+                    # A plain answer may need that space, as in "The sky is, blue.", so it cannot be taken off.
+                    notes.append(
+                        f"the header has a space after each {delimiter!r}. In the rows, such a space is part of the "
+                        "cell's text: delete it if it is not meant"
+                    )
+            elif _closes_markdown_fence(stripped, titles):
+                notes.append(f"row {number} is left out as the end of a Markdown code block")
             elif header and not _repeats_header(header, stripped, where):
                 if any(cells[len(header) :]):
                     raise UserError(f"{where}: more cells than the header has. {advice}")
@@ -54,6 +62,11 @@ def rows(
                 yield number, dict(zip(header, map(Cell, cells), strict=False))
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1}: {error}. {advice}") from None
+
+
+def _closes_markdown_fence(cells: list[str], titles: dict[int, list[str]]) -> bool:
+    """True for the last line of a table that was copied together with its Markdown code fence."""
+    return cells == ["```"] and any(title[0].startswith("```") for title in titles.values())
 
 
 def _look_like_separate_rows(lines: list[str], delimiter: str, column_count: int) -> bool:

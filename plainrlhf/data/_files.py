@@ -80,14 +80,15 @@ def _opener(path: Path) -> Callable[..., IO[Any]]:
 
 
 def _encoding(path: Path) -> str:
-    """Only these few are ever guessed: short texts fit most other code pages equally well."""
+    """UTF-8, UTF-16, UTF-32 or Windows-1252. No other is guessed, since a short text fits many equally well."""
     with _opener(path)(path, "rb") as file:
         if (by_bom := json.detect_encoding(file.read(4))) != "utf-8":
             return by_bom
         file.seek(0)
         lines = iter(lambda: file.readline(4 * MAX_ROW_CHARS), b"")
         sample = list(itertools.islice(itertools.filterfalse(bytes.isascii, lines), 200))
-    if any(line.decode(errors="ignore").encode() == line for line in sample):  # a guess must not garble sound UTF-8
+    # charset_normalizer alone takes some valid UTF-8 for Windows-1252, so it is only asked if no line is valid UTF-8.
+    if any(line.decode(errors="ignore").encode() == line for line in sample):
         return "utf-8"
     guess = charset_normalizer.from_bytes(b"".join(sample), cp_isolation=["cp1252"]).best()
     return guess.encoding if guess else "utf-8"

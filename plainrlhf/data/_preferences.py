@@ -222,7 +222,7 @@ def _verdict_columns(answer_columns: list[str], raw: Columns, named: ColumnOf) -
 def _answer_list(column: str, raw: Columns, named: ColumnOf, flags: Flags) -> AnswerList:
     if flags.answer_order:
         return AnswerList([column], [], lower_is_better=flags.answer_order == "best-first")
-    rankings = {named[field]: field for field in ("scores", "ranks") if field in named}
+    rankings: dict[str, str] = {named[field]: field for field in ("scores", "ranks") if field in named}
     if not rankings:
         spelling = _spellings(raw)
         rankings = {spelling[name]: field for name, field in _FIELD_OF_RANKING.items() if name in spelling}

@@ -169,3 +169,21 @@ def test_a_second_run_does_not_tokenize_and_a_change_is_never_stale(monkeypatch)
         Path("chat.jinja").write_text(word + kit.CHATML)
         assert kit.preview("dpo", "rows.jsonl", chat_template="chat.jinja")[0]["prompt"].startswith(word)
     assert kit.load_pairs("rows.jsonl", kit.tiny(size=300))[0].size > kit.load_pairs("rows.jsonl")[0].size
+
+
+def test_a_space_after_each_separator_stays_and_is_named(capsys):
+    Path("a.csv").write_text("prompt, chosen, rejected\nThe sky is, blue., green.\n")
+    assert read("a.csv") == [("The sky is blue.", "The sky is green.", 0)]
+    assert "the header has a space after each ','" in capsys.readouterr().out
+
+
+def test_a_markdown_fence_around_a_table_is_no_row():
+    Path("a.csv").write_text("```csv\nprompt\nOne\nTwo\n```\n")
+    assert kit.preview("grpo", "a.csv") == [{"prompt": "One"}, {"prompt": "Two"}]
+
+
+@pytest.mark.parametrize("text", ["£5 €3 ©®™", "Café?", "👍"])
+def test_utf_8_is_never_taken_for_another_encoding(text):
+    """charset_normalizer alone takes the first of these for Windows-1252."""
+    Path("a.csv").write_text(f"prompt,chosen,rejected\n{text},a,b\n", "utf-8")
+    assert read("a.csv") == [(f"{text}a", f"{text}b", 0)]
