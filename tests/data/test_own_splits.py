@@ -81,3 +81,11 @@ def test_the_split_survives_the_files_that_compare_writes():
     assert [row["split"] for row in written] == ["test", *SPLITS[1:]]
     trained = {row["prompt"] for row in kit.preview("dpo", "report/answers.jsonl")}
     assert trained == {row["prompt"] for row in written[1:10] if len(set(row["scores"])) > 1} != set()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_compare_takes_the_split_that_a_run_evaluated(streaming):
+    kit.train("dpo", dataset=rows(), eval_split="validation", streaming=streaming)
+    results(model=[kit.tiny(), "run"], dataset=None, max_new_tokens=1)
+    judged = [row["prompt"] for row in kit.read_rows("report/scores.jsonl")]
+    assert judged == [pair["prompt"] for pair in kit.PAIRS[10:15]]

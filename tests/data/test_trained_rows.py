@@ -22,8 +22,9 @@ def load(rows, name, **flags):
 def test_a_folder_with_no_run_json_is_refused_on_its_training_file():
     kit.train("dpo", lora_rank=2, merge_lora=True)
     shutil.copytree("run/adapter", "moved")
+    runtime.merge("moved", Path("merged"), False)
     assert runtime.record_of("moved") is None
-    for folder in ("run/adapter", "moved"):
+    for folder in ("run/adapter", "moved", "merged"):
         with pytest.raises(UserError, match=f"{folder} {REFUSAL}"):
             results(model=[kit.tiny(), folder], dataset="rows.jsonl")
 
