@@ -1,3 +1,5 @@
+"""The checksum of a file."""
+
 import zlib
 from pathlib import Path
 

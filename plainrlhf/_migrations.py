@@ -12,12 +12,14 @@ def _from_5255ac6(record: Json) -> Json:
 
 
 def _from_516d416(record: Json) -> Json:
+    """That release had no flags for top-p, an entropy bonus, a system prompt or GRPO's variants."""
     of_rl = {"top_p": 1.0, "entropy_coef": 0.0, "reward_probability": False}
     of_grpo = of_rl | {"ratio": "token", "drop_cut_off": False, "kl_estimator": "k3"}
     return _with_flags(record, all={"system_prompt": None}, ppo=of_rl, grpo=of_grpo, agent={"kl_estimator": "k3"})
 
 
 def _from_d846b40(record: Json) -> Json:
+    """In that release PPO's critic had the policy's learning rate, and its loss trained the shared layers too."""
     record["flags"].pop("data_rules", None)
     of_ppo = {"value_learning_rate": record["flags"].get("learning_rate"), "critic_trains_policy": True}
     return _with_flags(record, ppo=of_ppo)

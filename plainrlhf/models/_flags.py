@@ -16,7 +16,7 @@ class Flags:
     model: Annotated[str, PATH] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hub id or a folder: a full model, or a LoRA adapter to train further."""
     chat_template: Annotated[str | None, PATH] = None
-    """A Jinja file, or another model whose template to use. Tokens that it needs are added."""
+    """The chat template: a Jinja file, or another model that has one. Tokens that the template needs are added."""
     lora_rank: Whole = 0
     """Train a LoRA adapter of this rank instead of all weights."""
     lora_alpha: Positive | None = None
@@ -24,9 +24,9 @@ class Flags:
     lora_targets: list[str] = field(default_factory=list)
     """The layers to adapt, as in: q_proj v_proj. All linear layers by default."""
     merge_lora: Annotated[bool, FREE_ON_RESUME] = False
-    """Save the merged model, with the adapter in adapter/. That is the default if stock tools cannot use it alone."""
+    """Save the merged model, with the adapter in adapter/. By default, only if stock tools cannot use the adapter."""
     adapter_only: Annotated[bool, FREE_ON_RESUME] = False
-    """Save the adapter alone even then."""
+    """Never merge: save only the adapter, even if stock tools cannot use it without a merge."""
     load_in_4bit: bool = False
     """QLoRA: keep the frozen weights in 4 bits. Needs bitsandbytes."""
     gradient_checkpointing: Annotated[bool, FREE_ON_RESUME] = False
@@ -38,5 +38,5 @@ class Flags:
 
     @property
     def uses_lora(self) -> bool:
-        """As far as is known without the Hub: a new adapter is asked for, or --model is an adapter's folder."""
+        """True if a new adapter is asked for, or --model is an adapter's folder. This does not ask the Hub."""
         return bool(self.lora_rank) or os.path.isfile(os.path.join(self.model, "adapter_config.json"))

@@ -21,11 +21,13 @@ if TYPE_CHECKING:  # peft takes seconds to import
     from peft import LoraConfig, PeftModel
     from transformers import PreTrainedModel
 
-_Rows = list[int] | dict[str, list[int]] | None  # for all embedding layers, or by the layer
+_Rows = list[int] | dict[str, list[int]] | None  # token ids, for all embedding layers or for each by name
 
 HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|pooler|classification_head)\.")
-_UNTRAINED = 0.06  # in SmolLM2, chat tokens are 0.03 from another row before training, and 0.14 or more after
-_PREFIX = "base_model.model."  # of a weight's name in an adapter's file
+# An embedding counts as untrained if it is this near to another or to their mean, relative to the usual distance from
+# that mean. SmolLM2's chat tokens measure 0.03 before they are trained, and 0.14 or more after.
+_UNTRAINED = 0.06
+_PREFIX = "base_model.model."  # starts each name in an adapter's file
 _LANGUAGE_HEAD = re.compile(re.escape(_PREFIX) + r"(lm_head|embed_out)\.")
 # When peft saves a whole layer, it writes its wrapper's own state too. The adapter's other tensors repeat what is used.
 _WRAPPER_STATE = re.compile(r"\.(original_module|modules_to_save|token_adapter)\.")
@@ -54,7 +56,7 @@ def new_adapter(model: PreTrainedModel, task: str, flags: Flags, tokenizer: data
         lora_alpha=flags.lora_alpha or 2 * flags.lora_rank,
         target_modules=_adaptable(model, modules if flags.lora_targets else _linear_layers(model)),
         target_parameters=sorted(experts) or None,
-        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2's
+        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),  # GPT-2 has those
     )
     return _wrapped(model, config, unseen_ids(model, flags, tokenizer))
 
@@ -130,6 +132,7 @@ def _load_tensors(model: PeftModel, adapter: str, saved: dict[str, Tensor]) -> N
 
 
 def _wrapped(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> PeftModel:
+    """The peft model. Beside the LoRA matrices it trains any score head, and the embeddings of `unseen_ids`."""
     import peft
 
     config.trainable_token_indices = _token_rows(model, config, unseen_ids)
@@ -154,7 +157,11 @@ def _is_adaptable(layer: nn.Module) -> bool:
 
 
 def _adaptable(model: PreTrainedModel, targets: list[str]) -> list[str]:
-    """peft refuses a match that is no plain layer, such as one in a vision tower. So the others are named in full."""
+    """The targets in a form that peft accepts.
+
+    peft refuses a target that also matches something other than a plain layer, as one may in a vision tower. Such a
+    target is replaced by the full names of the plain layers that it matches.
+    """
     kept: list[str] = []
     for target in targets:
         matches = _matches(model, target)
@@ -172,7 +179,7 @@ def _adaptable(model: PreTrainedModel, targets: list[str]) -> list[str]:
 
 
 def _linear_layers(model: PreTrainedModel) -> list[str]:
-    """Their names within a block, without any head's."""
+    """The names that the linear layers have within a block. No head is among them."""
     head = model.get_output_embeddings()
     layers = [name for name, layer in model.named_modules() if _is_linear(layer) and layer is not head]
     return sorted({re.sub(r".*\.\d+\.", "", name) for name in layers if not HEAD.search(f"{name}.")})
@@ -194,7 +201,7 @@ def _renamed(saved: dict[str, Tensor], model: PreTrainedModel) -> dict[str, Tens
 
 
 def _embedding_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The input's and, in a language model, the output's."""
+    """The input embeddings and, in a language model, the output head, by their names."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return {name: layer for name, layer in model.named_modules() if layer in layers}
 
@@ -217,13 +224,17 @@ def _load_embeddings(model: PreTrainedModel, saved: dict[str, Tensor], config: L
 
 
 def _named_by(model: PreTrainedModel, targets: Iterable[str] | None) -> set[str]:
-    if isinstance(targets, str):  # a pattern
+    """The full names of the layers that a list of targets matches."""
+    if isinstance(targets, str):  # a regular expression
         return set()
     return {name for target in targets or [] for name in _matches(model, target)}
 
 
 def unseen_ids(model: PreTrainedModel, flags: Flags, tokenizer: data.Tokenizer) -> list[int]:
-    """LoRA alone cannot teach tokens that the model never saw. Their rows are all but equal, or at the mean."""
+    """The added tokens that this run uses and the model was never trained on. LoRA alone cannot teach those.
+
+    Their embeddings give them away, since they are almost equal to each other or to the mean of all embeddings.
+    """
     if flags.lora_token_ids is not None:
         return flags.lora_token_ids
     in_chats = tokenizer.added_ids_in(tokenizer.template.sample) if tokenizer.format == "chat" else []
@@ -238,18 +249,20 @@ def unseen_ids(model: PreTrainedModel, flags: Flags, tokenizer: data.Tokenizer) 
 
 
 def trained_rows(adapter: Path) -> list[int]:
-    """Of the embeddings, by a saved adapter."""
+    """The tokens whose embedding rows a saved adapter trains."""
     return _as_list(json.loads((adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices"))
 
 
 def _as_list(rows: _Rows) -> list[int]:
-    return next(iter(rows.values())) if isinstance(rows, dict) else rows or []
+    if isinstance(rows, dict):  # every layer has the same rows
+        return next(iter(rows.values()))
+    return rows or []
 
 
 def _token_rows(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int]) -> _Rows:
     """The embedding rows that an adapter trains, in the layers that it does not reach as a whole."""
     layers = _embedding_layers(model)
-    if _named_by(model, config.target_modules) & layers.keys():  # peft refuses single rows beside that
+    if _named_by(model, config.target_modules) & layers.keys():  # peft trains no single rows beside LoRA there
         unseen_ids = []
     rows = _as_list(config.trainable_token_indices) or unseen_ids
     if not set(unseen_ids) <= set(rows):
@@ -257,6 +270,7 @@ def _token_rows(model: PreTrainedModel, config: LoraConfig, unseen_ids: list[int
     others = [name for name in layers if name not in _named_by(model, config.modules_to_save)]
     if not (rows and others):
         return None
-    if len({layer.weight for layer in layers.values()}) == 1:  # peft follows a tie, but not into a layer's own copy
+    is_one_matrix = len({layer.weight for layer in layers.values()}) == 1
+    if is_one_matrix:  # peft trains the rows of tied layers together, unless it has given one layer its own copy
         return rows if len(others) == len(layers) else None
     return dict.fromkeys(others, rows)

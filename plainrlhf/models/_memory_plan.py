@@ -1,4 +1,4 @@
-"""A run's models as outlines without weights, so that a mistake or a lack of memory shows before any are loaded."""
+"""A run's models on the meta device, so that a mistake or a lack of memory shows before any weights are loaded."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from plainrlhf.models._flags import Flags
 from plainrlhf.models._model import Model
 from plainrlhf.parallel import Workers
 
-_BYTES_IN_4_BITS = 0.5 + 4 / 64  # with a scale for each block
-# What saves memory, in the order of how little it changes the training.
+_BYTES_IN_4_BITS = 0.5 + 4 / 64  # with a scale in fp32 for each block of 64 weights
+# The flags that save memory. The first changes the training least.
 _SAVINGS: dict[str, Any] = {"gradient_checkpointing": True, "lora_rank": 16, "load_in_4bit": True}
 
 
@@ -66,13 +66,13 @@ class Plan:
             )
 
     def least_bytes(self, flags: Flags, train: data.Dataset, workers: Workers) -> float:
-        """With a row at a time."""
+        """The memory that the run needs with one row in each micro-batch."""
         tokenizer = train.tokenizer
         task: _loading.Task = "SEQ_CLS" if train.is_for_scorer else "CAUSAL_LM"
         request = _loading.Request(flags.model, "--model", task, "saved", on_meta=True)
         trained = [Model(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)]
         frozen: list[Model] = []
-        passing: list[Model] = []  # gone before the first step
+        passing: list[Model] = []  # models that are freed before the first step
         if self.has_copy:
             frozen.append(_roles.frozen_copy(trained[0]))
         if self.reference:
@@ -83,38 +83,43 @@ class Plan:
             trained.append(_roles.load_critic(self.critic, flags, tokenizer, workers, on_meta=True))
         if self.rewards and (name := self.rewards.reward_model):
             frozen.append(_roles.load_reward_model(name, self.rewards.reward_label, flags, workers, on_meta=True))
-            prompt = next(train.sample(1))  # its chat template may refuse the rows
+            prompt = next(train.sample(1))  # to learn now whether the reward model's chat template refuses the rows
             frozen[-1].tokenizer.encode_for_reward(prompt.text, "Yes.", prompt.template_kwargs)
+        can_pack = workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
         for model in (*trained, *frozen, *passing):
             parallel.cast_frozen_layers(model, workers.compute_dtype)
-            model.packed = not workers.flags.plain_kernels and (
-                workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
-            )
+            model.packed = can_pack and not workers.flags.plain_kernels
 
         shards = workers.count if workers.flags.fsdp else 1
         training = parallel.training_bytes(trained, train.largest(trained[0].packed), shards)
         return _weight_bytes(trained + frozen) / shards + max(training, _weight_bytes(passing) / shards)
 
     def _advice(self, flags: Flags, train: data.Dataset, free: float, workers: Workers) -> str:
+        """Add flags that save memory, one by one, until the run fits, and name them."""
+        can_add = {
+            "gradient_checkpointing": not flags.gradient_checkpointing,
+            "lora_rank": not flags.uses_lora,
+            "load_in_4bit": not flags.load_in_4bit and not workers.flags.fsdp and workers.device.type == "cuda",
+        }
         words = []
         for name, value in _SAVINGS.items():
-            is_ruled_out = name == "load_in_4bit" and (workers.flags.fsdp or workers.device.type != "cuda")
-            if not (getattr(flags, name) or is_ruled_out or (name == "lora_rank" and flags.uses_lora)):
-                flags = dataclasses.replace(flags, **{name: value})
-                words.append(f"{console.flag_name(name)} {value}".removesuffix(" True"))
-                if self.least_bytes(flags, train, workers) <= parallel.USABLE * free:
-                    return f"It would fit with: {' '.join(words)}. On several GPUs, --fsdp helps too."
+            if not can_add[name]:
+                continue
+            flags = dataclasses.replace(flags, **{name: value})
+            words.append(f"{console.flag_name(name)} {value}".removesuffix(" True"))
+            if self.least_bytes(flags, train, workers) <= parallel.USABLE * free:
+                return f"It would fit with: {' '.join(words)}. On several GPUs, --fsdp helps too."
         return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
 
 
 def _weight_bytes(models: list[Model]) -> float:
-    sizes: dict[nn.Parameter, float] = {}  # a frozen copy shares some
+    sizes: dict[nn.Parameter, float] = {}  # by the weight, since a frozen copy shares some with its original
     for model in models:
-        whole = [model.core.get_input_embeddings(), model.core.get_output_embeddings()]
-        is_whole = {weight for layer in filter(None, whole) for weight in layer.parameters()}
+        layers = [model.core.get_input_embeddings(), model.core.get_output_embeddings()]
+        embeddings = {weight for layer in layers if layer is not None for weight in layer.parameters()}
         for name, weight in model.hf.named_parameters():
             sizes[weight] = weight.nbytes
-            is_quantized = weight.ndim in _quantized_ndims(model) and weight not in is_whole
+            is_quantized = weight.ndim in _quantized_ndims(model) and weight not in embeddings
             if is_quantized and "lora_" not in name and not _lora.HEAD.search(name):
                 sizes[weight] = weight.numel() * _BYTES_IN_4_BITS
     return sum(sizes.values())

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 def stands_alone(adapter: Model, flags: Flags) -> bool:
-    """Stock tools take an adapter's config, generation config and embeddings from its base, and some its template."""
+    """True if stock tools can use the adapter without a merge.
+
+    They take the config, the stop ids and the embeddings from its base, and some take the chat template too.
+    """
     own = adapter.tokenizer
     config = adapter.hf.active_peft_config
     if isinstance(adapter, Scorer) or config.trainable_token_indices:

@@ -36,7 +36,7 @@ def load_policy(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Policy:
 
 
 def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
-    """A classifier to train. It and its tokenizer get a pad token that ends no text, if they have none."""
+    """A classifier to train. If its tokenizer has no pad token but one that ends a text, both get a new one."""
     tokenizer.use_distinct_pad()
     request = Request(flags.model, "--model", "SEQ_CLS", "saved")
     return Scorer(_loading.load(request, flags, tokenizer, workers), tokenizer, workers)
@@ -45,7 +45,7 @@ def load_scorer(flags: Flags, tokenizer: Tokenizer, workers: Workers) -> Scorer:
 def load_reference(
     name: str, flags: Flags, tokenizer: Tokenizer, workers: Workers, flag: str = "--ref-model", on_meta: bool = False
 ) -> Policy:
-    """A frozen policy that reads another's ids. `flag` is for messages."""
+    """A frozen policy that reads the token ids of `tokenizer`. `flag` names it in messages."""
     if name != flags.model and not _has_same_vocabulary(_tokenizer_of(name, flag, flags), tokenizer):
         raise console.UserError(f"{flag} {name} has another vocabulary than the policy. Name a model of its family.")
     request = Request(name, flag, "CAUSAL_LM", "frozen", on_meta)
@@ -53,11 +53,12 @@ def load_reference(
 
 
 def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> list[int]:
-    """Refuses one in which any id means another token. Gives the ids with which it ends an answer."""
+    """Refuse a teacher in which any id means another token than in the student. Gives the teacher's stop ids."""
     if not name:
         raise console.UserError("There is no teacher. Add --teacher MODEL.")
     theirs = _tokenizer_of(name, "--teacher", flags)
-    if unshared := sorted({token for token, _ in theirs.hf.get_vocab().items() ^ tokenizer.hf.get_vocab().items()}):
+    differing = theirs.hf.get_vocab().items() ^ tokenizer.hf.get_vocab().items()
+    if unshared := sorted({token for token, _ in differing}):
         raise console.UserError(
             f"--teacher {name} has another vocabulary than --model: {len(unshared):,} tokens differ, such as "
             f"{unshared[0]!r}. Name a model of its family. If only chat tokens differ, add --chat-template {name}."
@@ -66,18 +67,19 @@ def check_teacher(name: str, flags: Flags, tokenizer: Tokenizer) -> list[int]:
 
 
 def _has_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
-    """One of them may have more added tokens at its end."""
+    """True if every id means the same token in both, though one may have more added tokens at its end."""
     smaller, larger = sorted((one.hf, other.hf), key=len)
     differing = smaller.get_vocab().items() ^ larger.get_vocab().items()
     return differing <= larger.get_added_vocab().items()
 
 
 def reads_ids_of(model: Policy, tokenizer: Tokenizer) -> bool:
+    """True if the model can read text that another model's tokenizer has encoded."""
     return tokenizer.size <= model.vocabulary_size and _has_same_vocabulary(model.tokenizer, tokenizer)
 
 
 def is_scorer(flags: Flags) -> bool:
-    """Is it a classifier, or an adapter that makes one?"""
+    """True if --model has a score head in its files, or is an adapter that makes a classifier."""
     if adapter := transformers.utils.find_adapter_config_file(flags.model):
         return json.loads(Path(adapter).read_text("utf-8")).get("task_type") == "SEQ_CLS"
     config = transformers.AutoConfig.from_pretrained(flags.model, trust_remote_code=flags.trust_remote_code)
@@ -128,20 +130,19 @@ def load_reward_model(
 
 
 def _is_trained_by_trl(name: str) -> bool:
-    """It adds EOS to plain text, as we do. A Trainer's saved arguments name their class, and are never unpickled."""
+    """True for a reward model from TRL, which ends plain text with an EOS token, as we do."""
     try:
-        return (
-            b"trl.trainer.reward_config" in Path(transformers.utils.cached_file(name, "training_args.bin")).read_bytes()
-        )
+        arguments = Path(transformers.utils.cached_file(name, "training_args.bin")).read_bytes()
     except OSError:
         return False
+    return b"trl.trainer.reward_config" in arguments  # the pickle names its class, so it need not be unpickled
 
 
 def frozen_copy(model: _Model) -> _Model:
-    """The model as it is now. Weights that are never trained are shared, so under LoRA only the adapter is copied."""
+    """A frozen copy of the model. It shares the weights that are never trained, so LoRA copies only the adapter."""
     shared: dict[int, object] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     if model.will_be_sharded and not model.is_sharded:
-        # Each will be copied shard by shard, so the host needs no second one.
+        # FSDP will copy each weight as it shards it, so until then the two models can share all their storage.
         shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
     shared[id(model.tokenizer)] = model.tokenizer
     shared[id(model.origin)] = model.origin

@@ -17,7 +17,7 @@ from plainrlhf.records import Batch
 
 
 class Scorer(Model):
-    label = 0  # whose logit is the score
+    label = 0  # the index of the label whose logit is the score
     gives_probability = False
 
     @property
@@ -42,7 +42,7 @@ class Scorer(Model):
             return self._score_at(batch, self._last_tokens(batch))
 
     def _encoder_inputs(self, batch: Batch) -> dict[str, Any]:
-        """BERT is also told which tokens belong to a pair's second text."""
+        """An encoder's inputs. If BERT reads a pair of texts, it is also told which tokens belong to the second."""
         inputs: dict[str, Any] = self.inputs(batch)
         if self.tokenizer.reads_pairs and "token_type_ids" in self.tokenizer.hf.model_input_names:
             is_separator = (inputs["input_ids"] == self.tokenizer.hf.sep_token_id).long()
@@ -50,7 +50,10 @@ class Scorer(Model):
         return inputs
 
     def _last_tokens(self, batch: Batch) -> Tensor:
-        """As transformers has it: where the pad is the EOS token, a model was trained to score the token before."""
+        """Marks each sequence's last token that is no pad, (N, L), which is where transformers reads the score.
+
+        So if the pad token is the EOS token, the score is read just before it, as such a model was trained.
+        """
         places = torch.arange(batch.input_ids.shape[1])
         is_text = batch.attention_mask.bool() & (batch.input_ids != getattr(self.config, "pad_token_id", None))
         return places == (places * is_text).argmax(1, keepdim=True)

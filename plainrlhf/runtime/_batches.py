@@ -1,4 +1,4 @@
-"""Which rows each step gets. That follows from the seed alone, so no checkpoint has to hold it."""
+"""Which rows each step gets. The order follows from the seed alone, so no checkpoint has to hold it."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from plainrlhf.data import Dataset
 
 @dataclass
 class Batches:
-    """Shuffled epochs in batches of `size`. An epoch ends with a smaller one, unless they are `always_full`."""
+    """Shuffled epochs in batches of `size`. An epoch's last batch may be smaller, unless `always_full` is set."""
 
     train: Dataset
     size: int
@@ -30,6 +30,7 @@ class Batches:
         return self.max_steps or self.epochs * math.ceil(len(self.train) / self.size)
 
     def after(self, step: int) -> Iterator[list[Any]]:
+        """The batches of the steps that come after `step`."""
         epochs = (self.train.epoch(self.seed, number) for number in itertools.count())
         if self.always_full:
             batches = _chunks(itertools.chain.from_iterable(epochs), self.size)
@@ -39,11 +40,11 @@ class Batches:
             yield [self._example(row) for row in batch]
 
     def fingerprint(self, steps: int) -> int:
-        """Of the first batches. A stream is the same on resume if these are, whatever comes later."""
+        """A checksum of the first batches. A stream may be resumed if those are unchanged, whatever comes later."""
         return functools.reduce(fingerprint, itertools.islice(self.after(0), steps), 0)
 
     def spare_rows(self, taken: int) -> Iterator[Any]:
-        """The same rows without end in another order, less those already taken."""
+        """The training rows in another order and without end, after the first `taken` of them."""
         rows = (row for number in itertools.count() for row in self.train.epoch(self.seed, number, 1))
         return map(self._example, itertools.islice(rows, taken, None))
 
@@ -52,8 +53,10 @@ class Batches:
 
 
 def fingerprint(before: int, batch: list[object]) -> int:
+    """Extend the checksum of the earlier batches by one more."""
     return zlib.crc32(ascii(batch).encode(), before)
 
 
 def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    return iter(lambda: list(itertools.islice(items, size)), [])
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk

@@ -12,7 +12,10 @@ from plainrlhf.runtime._overwriting import Json
 
 
 class Best:
-    """`inputs` are the fingerprints of the models and reward functions, on which a metric may depend."""
+    """Keeps best/ up to date. Two values of a metric are compared only if they come from the same test.
+
+    A test is the metric, the evaluation data, and the `inputs`: the fingerprints of the models and reward functions.
+    """
 
     def __init__(self, folder: Folder, outputs: Outputs, inputs: list[str], workers: Workers) -> None:
         self._path = folder.path / "best"
@@ -35,7 +38,7 @@ class Best:
             self._write(beats_the_last=is_same_test)
 
     def _write(self, beats_the_last: bool) -> None:
-        """The best/ that is there goes only if it is ours and this model has beaten it."""
+        """Write best/. An earlier one is deleted only if we wrote it and this model has beaten it."""
         weights = self._outputs.whole_weights()
         if not self._workers.is_main:
             return

@@ -17,7 +17,7 @@ from plainrlhf.runtime._training_state import TrainingState
 
 
 class Checkpoints:
-    """Every process calls `write` and `restore`, since sharded tensors take them all."""
+    """Every process calls `write` and `restore`, since sharded tensors need all the processes."""
 
     def __init__(
         self, folder: Folder, outputs: Outputs, kept: TrainingState, progress: Progress, workers: Workers
@@ -37,7 +37,7 @@ class Checkpoints:
         console.say(f"resuming after step {self._saved_step}")
 
     def most_to_add(self, every: int, total_steps: int) -> int:
-        """How many more checkpoints the disk must hold at once. An old one goes only after the next is written."""
+        """How many more checkpoints the disk must hold at once. An old one is deleted after the next is written."""
         if not every or self._saved_step == total_steps:
             return 0
         to_come = math.ceil(total_steps / every) - self._saved_step // every
@@ -62,9 +62,10 @@ class Checkpoints:
                 console.warn(
                     f"the last checkpoint does not fit in {self._folder.path}, so this run cannot be made longer."
                 )
-            # Nobody knows yet whether the newest weights give a finite gradient, so an older checkpoint stays too.
+            # The newest weights have not yet been shown to give a finite gradient, so an older checkpoint stays too.
             self.prune(at_least=3 if self._progress.skips.in_a_row else 2)
-        self._workers.gather(None)  # nobody exits, and so has the launcher kill the rest, before it is written
+        # All wait until the checkpoint is written. If one process exited earlier, the launcher would kill the writer.
+        self._workers.gather(None)
         self._saved_step = self._progress.at.step
 
     def _publish(self, state: Json, weights: dict[str, Tensor] | None, tensors: dict[str, Tensor]) -> None:
@@ -79,7 +80,7 @@ class Checkpoints:
             _safe_writes.publish_folder(stage, place)
 
     def prune(self, at_least: int = 1) -> None:
-        """Delete all but the newest."""
+        """Delete all but the newest --keep-checkpoints checkpoints, and keep `at_least` so many."""
         candidates = [path for path in _safe_writes.checkpoints(self._folder.path) if path not in self._not_ours]
         for old in candidates[: -max(self._keep, at_least)]:
             if _safe_writes.is_as_written(old / "state.json", self._folder.record["id"]):
@@ -89,9 +90,9 @@ class Checkpoints:
                 console.warn(f"{old} is not as this run wrote it, so it is not deleted.")
 
     def last_sound(self) -> Path | None:
-        """The weights after the last update gave no finite gradient, so only earlier ones are known to be sound."""
+        """A diverged run's newest checkpoint from before its last update, after which no gradient was finite."""
         last_update = self._progress.at.step - self._progress.skips.in_a_row
         earlier = [
             path for path in _safe_writes.checkpoints(self._folder.path) if _safe_writes.step_of(path) < last_update
         ]
-        return next(reversed(earlier), None)
+        return earlier[-1] if earlier else None

@@ -15,18 +15,29 @@ from plainrlhf.runtime._batches import Batches
 from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._safe_writes import Checkpoint
 
-_WRITTEN = ["README.md", "run.json", "curves.png", "best", "tokenizer.json", "tokenizer_config.json", *_log.FILES]
-_WRITTEN += ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
-_WRITTEN += [_trained_rows.FILE]
+_WRITTEN = [  # what a run writes beside its model and its checkpoints
+    "README.md",
+    "run.json",
+    "curves.png",
+    "best",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *_log.FILES,
+    "chat_template.jinja",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    _trained_rows.FILE,
+]
 LOCK = ".lock"
 _KEEP_CHECKPOINTS = 2
 
 
 def made(output_dir: str | None, name: str, workers: Workers | None) -> Path:
-    """--output-dir, or runs/NAME-TIMESTAMP by the main process's clock."""
+    """Make the folder --output-dir or, without that flag, runs/NAME-TIMESTAMP by the main process's clock."""
     path = Path(output_dir or "runs").expanduser()
     try:
-        str(path.resolve()).encode()
+        str(path.resolve()).encode()  # fails for a path that is not UTF-8
         path.mkdir(parents=True, exist_ok=True)
         if not output_dir and (not workers or workers.is_main):
             path = _new_folder(path, name)
@@ -52,8 +63,10 @@ def _new_folder(parent: Path, name: str) -> Path:
 
 
 class Found(NamedTuple):
-    record: Json  # this run's, with what it takes over
-    checkpoint: Checkpoint | None = None  # to go on from
+    """What a run finds in its folder."""
+
+    record: Json  # this run's run.json, with what it takes over from an earlier one
+    checkpoint: Checkpoint | None = None  # the one to go on from
     is_done: bool = False
 
 
@@ -65,7 +78,7 @@ class Folder:
         self._lock = filelock.FileLock(path.resolve() / LOCK, timeout=0, is_singleton=True)
 
     def claim(self, record: Json, resume: bool, batches: Batches) -> Found:
-        """The main process looks, and tells the others what it found."""
+        """Lock the folder, and find what to go on from. The main process looks, and tells the others what it found."""
         outcome: Found | UserError = Found(record)
         if self._workers.is_main:
             try:
@@ -97,13 +110,13 @@ class Folder:
 
     def _look(self, record: Json, resume: bool, batches: Batches) -> Found:
         best = self.path / "best"
-        if best.with_name(".best").exists() and not best.exists():  # killed between two renames
+        if best.with_name(".best").exists() and not best.exists():  # a kill came between two renames
             best.with_name(".best").rename(best)
-        if not (before := _run_json.read(self.path)):
+        before = _run_json.read(self.path)
+        has_weights = _safe_writes.holds_model(self.path) or _safe_writes.checkpoints(self.path) or best.exists()
+        if not before:
             self._refuse_other_files()
-        elif not resume and (
-            _safe_writes.holds_model(self.path) or _safe_writes.checkpoints(self.path) or best.exists()
-        ):
+        elif has_weights and not resume:
             raise UserError(
                 f"{self.path} already holds a model or a checkpoint. Add --resume, or choose another --output-dir."
             )
@@ -119,7 +132,7 @@ class Folder:
         return Found(record)
 
     def _refuse_other_files(self) -> None:
-        """In a folder where no run of ours has been."""
+        """No run of ours has been in this folder, so any file that a run would overwrite is somebody else's."""
         theirs = [name for name in _WRITTEN if (self.path / name).exists()]
         theirs += [path.name for path in _safe_writes.checkpoints(self.path)]
         if _safe_writes.holds_model(self.path):
@@ -166,9 +179,10 @@ class Folder:
             raise UserError(
                 f"--resume: {self.path / lost[0]} is gone or damaged, and no checkpoint is left. Start a new run."
             )
+        has_last_step = sound is not None and sound.state["step"] == earlier["total_steps"]
         if lost and sound:
             console.warn(f"{self.path / lost[0]} is gone or damaged, so the model is made again from {sound.path}.")
-        elif not damaged and not (sound and sound.state["step"] == earlier["total_steps"]):
+        elif not (has_last_step or damaged):
             raise UserError(f"--resume: {self.path} ended without a checkpoint. Start a new run with it as --model.")
 
     def write_record(self, **changes: object) -> None:

@@ -1,4 +1,4 @@
-"""Is a run getting anywhere? Steps that made no update, and which way a metric is better."""
+"""Whether a run is getting anywhere: the steps that taught it nothing, and which way a metric is better."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from plainrlhf.console import UserError
 
-Line = dict[str, float | None]  # of metrics.jsonl
+Line = dict[str, float | None]  # one line of metrics.jsonl
 
 _MAX_IN_A_ROW = 20
 _MAX_AT_THE_END = 3
@@ -21,12 +21,12 @@ class ZeroGradientError(UserError):
 
 @dataclass
 class Skips:
-    """Steps without an update."""
+    """Counts of the steps that taught the model nothing."""
 
-    in_a_row: int = 0  # the latest, whose gradients were not finite
-    diverged: int = 0  # all such
-    unrewarded: int = 0  # in which no reward applied
-    without_gradient: int = 0  # whose gradient was exactly zero
+    in_a_row: int = 0  # the latest steps in a row whose gradient was not finite
+    diverged: int = 0  # all steps whose gradient was not finite
+    unrewarded: int = 0  # steps in which no reward applied to any episode
+    without_gradient: int = 0  # steps whose gradient was exactly zero
 
     def count(self, grad_norm: float) -> None:
         if grad_norm == 0:
@@ -39,11 +39,11 @@ class Skips:
 
     @property
     def is_diverging(self) -> bool:
-        """Then no checkpoint is written, since it would replace a sound one."""
+        """True after two steps in a row without a finite gradient. A checkpoint would then replace a sound one."""
         return self.in_a_row >= 2
 
     def verdict(self, steps: int, is_over: bool) -> str | None:
-        """Why the run has failed, if it has."""
+        """The reason why the run has failed, or None if it has not."""
         most_in_a_row = min(_MAX_AT_THE_END, max(steps, 1)) if is_over else _MAX_IN_A_ROW
         if self.in_a_row >= most_in_a_row:
             return f"{self.in_a_row} steps in a row {_ADVICE}"
@@ -71,5 +71,5 @@ def is_lower_better(metric: str) -> bool:
 
 
 def merit(key: str, value: float) -> float:
-    """Higher is better."""
+    """The metric's value, with the sign that makes higher better."""
     return -value if is_lower_better(key) else value

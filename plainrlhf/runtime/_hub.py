@@ -1,4 +1,4 @@
-"""--push-to-hub."""
+"""--push-to-hub: checking the repository before training, and uploading the final model."""
 
 import re
 import tempfile
@@ -37,6 +37,7 @@ def check_repo(flags: Flags, earlier: Json | None) -> None:
 
 
 def _objection(api: huggingface_hub.HfApi, repo: str, flags: Flags, record: Json) -> str:
+    """The reason why the model must not go to this repository, or an empty string."""
     try:
         is_public = not api.model_info(repo).private
     except huggingface_hub.errors.RepositoryNotFoundError:
@@ -61,7 +62,7 @@ def push(folder: Path, record: Json, flags: Flags) -> None:
     try:
         api = huggingface_hub.HfApi()
         repo = api.create_repo(repo, private=not flags.hub_public, exist_ok=True).repo_id
-        if objection := _objection(api, repo, flags, record):  # it may have changed during the training
+        if objection := _objection(api, repo, flags, record):  # the repository may have changed during training
             raise UserError(objection)
         there = api.list_repo_files(repo)
         if "README.md" in there and _has_their_card(api, repo):

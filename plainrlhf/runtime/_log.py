@@ -22,7 +22,7 @@ FILES = (_METRICS, _SAMPLES)
 
 
 class Log:
-    """Every process keeps one, and the main one writes."""
+    """The metrics and samples of the current step. Every process keeps a log, and only the main one writes."""
 
     def __init__(self, folder: Path, writes: bool) -> None:
         self._folder = folder
@@ -33,7 +33,7 @@ class Log:
         self.discard()
 
     def open(self, sizes: dict[str, int], tracker: Tracker | None, board_step: int | None) -> None:
-        """Go on from the sizes that a checkpoint noted, and so forget what was logged after it.
+        """Cut the files back to the `sizes` that a checkpoint noted, and so forget what was logged after it.
 
         With `board_step`, TensorBoard gets the metrics too, and forgets its own from that step on.
         """
@@ -68,7 +68,7 @@ class Log:
                 console.say(f"  step {step} | " + " | ".join(parts))
 
     def pending(self) -> Line:
-        """The line so far. What is not finite is None."""
+        """This step's line so far. A mean that is not finite becomes None."""
         means = {name: _mean(values) for name, values in self._values.items()}
         return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
 
@@ -84,8 +84,9 @@ class Log:
             self._append(_METRICS, [line])
         if self._files and self._samples:
             self._append(_SAMPLES, self._samples)
-        for name, value in self.pending().items() if self._board else ():
-            self._board.add_scalar(name, math.nan if value is None else value, step)
+        if self._board:
+            for name, value in self.pending().items():
+                self._board.add_scalar(name, math.nan if value is None else value, step)
         if self._tracker and (self._values or self._samples):
             self._tracker.log(line, self._samples)
         self.discard()
@@ -99,6 +100,7 @@ class Log:
         self._samples: list[Json] = []
 
     def synced_sizes(self) -> dict[str, int]:
+        """Flush the files to the disk, and give their sizes for a checkpoint to note."""
         paths = [path for name in self._files for path in self._folder.glob(name)]
         for path in paths:
             _safe_writes.sync(path)
@@ -116,7 +118,7 @@ def _mean(value: object) -> float:
 
 
 def _cut(path: Path, size: int) -> None:
-    """To the whole lines among its first `size` bytes."""
+    """Cut a file back to the whole lines of JSON among its first `size` bytes."""
     with path.open("a+b") as file:
         file.seek(0)
         kept = file.read(size)
@@ -131,7 +133,7 @@ def _cut(path: Path, size: int) -> None:
 
 
 def read_metrics(folder: Path) -> list[Json]:
-    """The lines that are whole."""
+    """The lines of metrics.jsonl, without any that are cut or damaged."""
     if not (folder / _METRICS).exists():
         return []
     return list(filter(None, map(_parsed, (folder / _METRICS).read_bytes().splitlines())))
@@ -147,7 +149,7 @@ def _parsed(line: bytes) -> Json | None:
 def _brief(key: str, value: object) -> str:
     if isinstance(value, float):
         return f"{value:.3g}"
-    if isinstance(value, str) and key == "prompt" and len(value) > 80:  # its end is what the completion answers
+    if isinstance(value, str) and key == "prompt" and len(value) > 80:  # the completion answers its end
         return repr(f"...{value[-77:]}")
     if isinstance(value, str) and len(value) > 240:
         return repr(f"{value[:237]}...")

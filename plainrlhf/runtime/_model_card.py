@@ -10,13 +10,15 @@ import huggingface_hub
 from plainrlhf import data, models
 from plainrlhf.runtime._overwriting import Json
 
-_OURS = r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
-_OURS += r"Trained with `.*` from plainrlhf\.\n\n```json\n[^`]*```\n"
-_OURS += r"(\nIn transformers, .* this adapter .*`\.\n)?"  # earlier releases added that
+_OURS = (  # a card as we write it
+    r"---\n((base_model|library_name|pipeline_tag): .*\n|tags:\n- plainrlhf\n- .*\n)+---\n\n"
+    r"Trained with `.*` from plainrlhf\.\n\n```json\n[^`]*```\n"
+    r"(\nIn transformers, .* this adapter .*`\.\n)?"  # earlier releases added this line
+)
 
 
 def _without_paths(value: object, is_path: bool = False) -> object:
-    """A flag's value with local paths cut to their last part. What `is_path` stays whole only as a Hub id."""
+    """A flag's value with local paths cut to their last part. A path flag stays whole only if it is a Hub id."""
     if isinstance(value, list):
         return [_without_paths(item, is_path) for item in value]
     if not isinstance(value, str):
@@ -37,7 +39,7 @@ def shown(record: Json) -> Json:
 
 
 def is_ours(card: Path) -> bool:
-    """For one on the Hub, which we have no checksum of."""
+    """True if a card is as we write it. This is for a card on the Hub, of which we have no checksum."""
     return bool(re.fullmatch(_OURS, card.read_text("utf-8", "replace")))
 
 
@@ -55,7 +57,7 @@ def write(folder: Path, record: Json, datasets: list[str], base: str, model: mod
         "data": ", ".join(str(_without_paths(name, is_path=True)) for name in datasets),
         "flags": shown(record),
     }
-    # As JSON, where no name can close the code block or start markup.
+    # The facts are written as JSON, where no name can close the code block or start any markup.
     listing = json.dumps(facts, indent=1, ensure_ascii=False)
     script = re.sub(r"[`\r\n]", "_", record["script"])
     text = f"---\n{metadata.to_yaml()}\n---\n\nTrained with `{script}.py` from plainrlhf.\n\n```json\n{listing}\n```\n"

@@ -33,7 +33,7 @@ class Optimizers:
 
 
 class OnShards:
-    """For an optimizer that knows nothing of FSDP, such as bitsandbytes': each process steps its own shards."""
+    """Wraps an optimizer that knows nothing of FSDP, such as bitsandbytes'. Each process updates its own shards."""
 
     def __init__(
         self, make: Callable[[list[Tensor]], torch.optim.Optimizer], weights: Iterable[Tensor], workers: Workers
@@ -71,10 +71,13 @@ class OnShards:
 
 
 def numbered(name: str, separator: str, values: Iterable[_Value]) -> dict[str, _Value]:
-    """The first goes by the bare name, and the others get their numbers, from 2."""
-    return {name if number == 1 else f"{name}{separator}{number}": value for number, value in enumerate(values, 1)}
+    """Name the values. The first gets the bare name, and the others get a number after it, from 2."""
+    named = {}
+    for number, value in enumerate(values, 1):
+        named[name if number == 1 else f"{name}{separator}{number}"] = value
+    return named
 
 
 def learning_rates(optimizer: torch.optim.Optimizer | Optimizers | OnShards) -> dict[str, float]:
-    """Each group's, for the log: learning_rate, learning_rate/2 and so on."""
+    """Each parameter group's learning rate, under its key in the log: learning_rate, learning_rate/2 and so on."""
     return numbered("learning_rate", "/", [group["lr"] for group in optimizer.param_groups])

@@ -1,4 +1,4 @@
-"""What a run is for: the final model with its model card, and the curves."""
+"""What a run produces: the final model with its model card, and the curves."""
 
 import contextlib
 import shlex
@@ -23,7 +23,7 @@ _CARD = "README.md"
 
 
 class Outputs:
-    """Every process calls these, since sharded weights have to be gathered. The main one writes."""
+    """Every process calls these methods, since sharded weights have to be gathered. Only the main one writes."""
 
     def __init__(
         self,
@@ -47,10 +47,13 @@ class Outputs:
             self.merges = not models.stands_alone(model, flags)
 
     def whole(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return _weights.whole(tensors, self._workers.is_main, self._path) if self._workers.flags.fsdp else tensors
+        """The tensors, gathered from their shards under FSDP."""
+        if not self._workers.flags.fsdp:
+            return tensors
+        return _weights.whole(tensors, self._workers.is_main, self._path)
 
     def whole_weights(self) -> dict[str, Tensor] | None:
-        """None where the model's own are whole."""
+        """The model's weights gathered from their shards, or None if they are not sharded."""
         return self.whole(self.model.hf.state_dict(keep_vars=True)) if self._workers.flags.fsdp else None
 
     def write_model(self, weights: dict[str, Tensor] | None, folder: Path) -> None:
@@ -68,7 +71,7 @@ class Outputs:
             _weights.write_model(self.model, weights, folder, _save_for_a_server)
 
     def rehearse(self, checkpoints: int) -> None:
-        """Fail now, and not after the training, at what can be known now. So many `checkpoints` will be added."""
+        """Before training, check that the model can be saved, and that it and so many more `checkpoints` will fit."""
         self._check_room(checkpoints)
         with _safe_writes.staging(self._path) as stage:
             try:
@@ -84,6 +87,7 @@ class Outputs:
         checkpoint = 16 * trained  # in fp32: the model, the weights again, and Adam's two moments
         model = 4 * trained
         free = shutil.disk_usage(self._path).free
+        # A 4-bit weight is packed, and its `quant_state` has the true shape.
         merged = 4 * sum(getattr(each, "quant_state", each).shape.numel() for each in self.model.parameters())
         room = min(free - model - checkpoints * checkpoint, psutil.virtual_memory().total / 1.5)
         if self.merges and not self._flags.merge_lora and merged > room:
@@ -92,7 +96,8 @@ class Outputs:
                 f"stock tools cannot use this adapter alone, and the merged model's {merged / 1e9:.1f} GB do not fit "
                 "the disk or the memory. Only the adapter will be saved: merge it elsewhere, with `plainrlhf merge`."
             )
-        model += merged * self.merges
+        if self.merges:
+            model += merged
         message = f"--output-dir {self._path} has {free / 1e9:.2f} GB free. The model needs {model / 1e9:.2f}"
         if free < model:
             raise UserError(f"{message}. Free some space.")
@@ -206,7 +211,8 @@ def _save_for_a_server(model: Any, tokenizer: Any, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _optional(what: str) -> Iterator[None]:
+    """Turn any failure in this block into a warning, so that it does not cost the model."""
     try:
         yield
-    except Exception as error:  # whatever it is, it must not cost the model
+    except Exception as error:
         console.warn(f"could not write {what} ({console.first_line(error)}).")

@@ -24,12 +24,13 @@ def checksums(folder: Path, names: Iterable[str]) -> Checksums:
 
 
 def is_ours(folder: Path, name: str, written: Checksums) -> bool:
+    """True if we wrote this file, and nobody has changed it since."""
     path = folder / name
     return name in written and path.is_file() and checksum(path) == written[name]
 
 
 def clear(folder: Path, name: str, written: Checksums) -> None:
-    """Make way for a new file of this name."""
+    """Make way for a new file of this name. Our own file is deleted, and any other is set aside."""
     if is_ours(folder, name, written):
         (folder / name).unlink()
     elif (folder / name).exists():

@@ -15,7 +15,7 @@ from plainrlhf.runtime._safe_writes import Checkpoint
 
 
 class Clock:
-    """Training time."""
+    """A stopwatch for the training time."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self.seconds = seconds
@@ -41,8 +41,8 @@ class Clock:
 @dataclasses.dataclass
 class Position:
     step: int = 0
-    state: dict[str, Any] = dataclasses.field(default_factory=dict)  # the script's own
-    drawn: int = 0  # rows, by `run.draw`
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)  # the script's own `run.state`
+    drawn: int = 0  # the number of rows that `run.draw` has given
     streamed: int | None = 0  # a checksum of a stream's batches so far. The earliest checkpoints have none
 
 
@@ -51,7 +51,7 @@ class Progress:
         self.at = Position()
         self.clock = Clock()
         self.skips = Skips()
-        self._before_step: Position | None = None  # until the step has changed a weight
+        self._before_step: Position | None = None  # to roll back to, until the step has changed a weight
         if checkpoint:
             saved = checkpoint.state
             with _training_state.reading(checkpoint.tensors) as file:
@@ -72,7 +72,7 @@ class Progress:
             self.at.streamed = _batches.fingerprint(self.at.streamed, streamed_rows)
 
     def settle(self) -> None:
-        """From now on the current step counts as taken."""
+        """Count the current step as taken, so that it can no longer be rolled back."""
         self._before_step = None
 
     @property
@@ -80,7 +80,7 @@ class Progress:
         return self._before_step or self.at
 
     def roll_back(self) -> bool:
-        """To the last whole step. Gives whether that undid one."""
+        """Go back to the last whole step. True if that undid a step which had begun."""
         is_mid_step = self._before_step is not None
         self.at = self.last_whole
         self.settle()

@@ -13,13 +13,13 @@ _LISTING = "report.json"
 
 
 class ReportFolder:
-    """Refuses at once if one of the `files` to come is another's, or is among the `inputs`."""
+    """The constructor refuses a folder in which one of the `files` to write is somebody else's, or is an input."""
 
     def __init__(
         self, output_dir: str | None, name: str, files: list[str], inputs: list[str], workers: Workers | None = None
     ) -> None:
         self.path = _folder.made(output_dir, name, workers)
-        self._earlier = _safe_writes.json_if_ours(self.path / _LISTING) or {"files": []}
+        self._earlier: Json = _safe_writes.json_if_ours(self.path / _LISTING) or {"files": []}
         read = [Path(each).resolve() for each in inputs]
         for file in (_LISTING, *files):
             path = self.path / file
@@ -27,7 +27,7 @@ class ReportFolder:
                 raise UserError(f"A report would overwrite {path}. Choose another --output-dir.")
 
     def write(self, facts: Json, texts: Mapping[str, str | bytes]) -> None:
-        """All is written aside first, so that a failure leaves the earlier report whole."""
+        """Write report.json and the `texts`. All are staged first, so that a failure leaves an earlier report whole."""
         ours = self._earlier["files"]
         written = self._earlier.get("written", {})
         with _safe_writes.staging(self.path, "Free some space, and repeat the command.") as stage:
@@ -38,6 +38,8 @@ class ReportFolder:
                 "written": written | _overwriting.checksums(stage, texts),
             }
             _safe_writes.write_json(stage / _LISTING, facts | listing)
-            _safe_writes.make_way(stage, written | _overwriting.checksums(self.path, {*ours} & {_LISTING}))
+            if _LISTING in ours:  # the earlier report.json cannot hold its own checksum
+                written = written | _overwriting.checksums(self.path, [_LISTING])
+            _safe_writes.make_way(stage, written)
             _safe_writes.move_in(stage, [_LISTING, *texts])
         console.say(f"\nwrote {', '.join(str(self.path / name) for name in [_LISTING, *texts])}")

@@ -1,4 +1,4 @@
-"""A training run, as its script sees it. Each call hands over to one of the parts beside this file."""
+"""A training run, as its script sees it. The work behind each call is done by the other files in this folder."""
 
 from __future__ import annotations
 
@@ -140,19 +140,20 @@ class TrainingRun:
 
     @property
     def step(self) -> int:
-        """The steps begun."""
+        """The number of the current step, counted from 1. It is 0 before the first."""
         return self._progress.at.step
 
     @property
     def state(self) -> dict[str, Any]:
-        """For the script's own numbers, lists and tensors. Checkpoints keep it."""
+        """A dict for the script's own numbers, lists and tensors. Checkpoints keep it."""
         return self._progress.at.state
 
     def start(self, optimizer: Any, model: models.Model, save: Save, **others: object) -> None:
-        """Say what checkpoints hold, and load the last one into it. `save` writes `model`, there and at the end.
+        """Name what checkpoints hold and, on --resume, load the last checkpoint into those objects.
 
-        Others are modules, trained or frozen, tensors, and anything with a `state_dict`. Each of the optimizer's groups
-        gets its "initial_lr", as from torch's schedulers.
+        `save` writes `model`, into each checkpoint and at the end. The `others` may be modules, trained or frozen,
+        tensors, and anything with a `state_dict`. Each of the optimizer's groups gets an "initial_lr", as it would from
+        one of torch's schedulers.
         """
         workers = self._workers
         record = self._folder.record
@@ -184,14 +185,19 @@ class TrainingRun:
         if self.server:
             assert isinstance(self._outputs.model, models.Policy)
             self.server.follow(self._outputs.model, self._outputs.for_a_server)
-        tracker = _tracking.Tracker(self.folder, record) if self.flags.track and workers.is_main else None
+        self._open_log()
+
+    def _open_log(self) -> None:
+        tracker = None
+        if self.flags.track and self._workers.is_main:
+            tracker = _tracking.Tracker(self.folder, self._folder.record)
         board_step = None
-        if self.flags.tensorboard:  # it forgets what it has from this step on
+        if self.flags.tensorboard:  # TensorBoard forgets what it has logged from this step on
             board_step = self.step + 1 if self._resumed else 0
         self._log.open(self._resumed.state["log_sizes"] if self._resumed else {}, tracker, board_step)
 
     def __enter__(self) -> TrainingRun:
-        """The training loop is `stoppable`, and then the run finishes."""
+        """Within `with run:` the loop is `stoppable`. If the block ends without an error, the run finishes."""
         self._stoppable = self.stoppable()
         self._stoppable.__enter__()
         return self
@@ -210,7 +216,7 @@ class TrainingRun:
             self._bar = bar
             try:
                 for rows in self._batches.after(self.step):
-                    self.report()  # the last step's line, if the script has not written it
+                    self.report()  # writes the last step's line, unless the script has
                     self._progress.begin_step(rows if self._batches.train.streaming else None)
                     self.seed(self.step)
                     yield self.step, rows
@@ -221,8 +227,9 @@ class TrainingRun:
                 raise StepError(str(error)) from None
 
     def evaluations(self) -> Iterator[data.Dataset]:
-        """The held-out sets, before the first step and whenever an evaluation is due. Otherwise nothing."""
-        if self.step == self._evaluated_step or (self.step and not self.eval_due(self.step)):
+        """Yields the held-out sets before the first step and whenever an evaluation is due, and otherwise nothing."""
+        is_due = self.step == 0 or self.eval_due(self.step)
+        if not is_due or self.step == self._evaluated_step:
             return
         self._evaluated_step = self.step
         for name, held_out in self.evals.items():
@@ -258,7 +265,7 @@ class TrainingRun:
         self._progress.clock.stop()
 
     def draw(self, count: int) -> list[Any]:
-        """More training rows within a step, from a shuffle of their own. Later batches stay as they are."""
+        """Draw more training rows within a step. They come from another shuffle, so later batches stay as they are."""
         self._progress.at.drawn += count
         return list(itertools.islice(self._spare_rows, count))
 
@@ -268,7 +275,7 @@ class TrainingRun:
 
     @property
     def progress(self) -> dict[str, float | None]:
-        """For reward functions, under the names of transformers' TrainerState."""
+        """How far the run has come, for reward functions, under the names of transformers' TrainerState."""
         done = self._progress.last_whole.step
         train = self._batches.train
         epoch = None if train.streaming else done * self._batches.size / len(train)
@@ -282,6 +289,7 @@ class TrainingRun:
             self._fail_if_hopeless(is_over=False)
 
     def skip_update(self, reason: str) -> None:
+        """Warn that this step makes no update. If every step is skipped, the run ends with an error."""
         self._progress.skips.unrewarded += 1
         self._progress.settle()
         console.warn(f"step {self.step}: {reason}, so its update was skipped.")
@@ -319,11 +327,13 @@ class TrainingRun:
         self._log.write(self.step, self._progress.clock.seconds)
 
     def eval_due(self, step: int) -> bool:
-        return step == self.total_steps or bool(self.flags.eval_every and step % self.flags.eval_every == 0)
+        """True every --eval-every steps, and at the last step."""
+        every = self.flags.eval_every
+        return step == self.total_steps or (every > 0 and step % every == 0)
 
     @contextlib.contextmanager
     def evaluating(self, name: str) -> Iterator[None]:
-        """Meanwhile the training clock stands still, and `log` files its metrics under eval/."""
+        """In this block the training clock stands still, and `log` puts eval/ before its keys."""
         prefix = "eval/" if list(self.evals) == [name] else f"eval/{name}/"
         with self._progress.clock.paused(), self._log.under(prefix):
             yield
@@ -333,7 +343,7 @@ class TrainingRun:
 
     @contextlib.contextmanager
     def stoppable(self) -> Iterator[None]:
-        """Meanwhile Ctrl-C and SIGTERM only set `stop_requested`, and a step that fails saves the last whole one."""
+        """In this block Ctrl-C and SIGTERM only set `stop_requested`. If a step fails, the last whole one is saved."""
         with (
             self._signals.caught(),
             register_optimizer_step_pre_hook(self._refuse_scaled_gradients),
@@ -345,7 +355,9 @@ class TrainingRun:
                 self._save_last_whole_step()
                 raise
             except (RuntimeError, MemoryError) as error:
-                if not console.is_out_of_memory(error) or self._workers.count > 1:  # the others would not save
+                if not console.is_out_of_memory(error):
+                    raise
+                if self._workers.count > 1:  # a save needs every process, and the others have not run out of memory
                     raise
                 traceback.clear_frames(error.__traceback__)
                 self._save_last_whole_step()
@@ -357,7 +369,9 @@ class TrainingRun:
             return f"To go on, add: --gradient-checkpointing --resume --output-dir {self.folder}"
         if not flags.uses_lora:
             return "Start a new run with --lora-rank 16, or with a lower --max-length."
-        return f"Start a new run with a lower --max-length{'' if flags.load_in_4bit else ', or with --load-in-4bit'}."
+        if not flags.load_in_4bit:
+            return "Start a new run with a lower --max-length, or with --load-in-4bit."
+        return "Start a new run with a lower --max-length."
 
     def _refuse_scaled_gradients(self, *unused: object) -> None:
         if self._workers.scaler.gradients_are_scaled:
@@ -382,7 +396,7 @@ class TrainingRun:
             console.say(f"The training so far is in {self.folder}/checkpoint-{self.step}. --resume goes on from it.")
 
     def stop_requested(self) -> bool:
-        """Has any process had a Ctrl-C or a SIGTERM?"""
+        """True if any process has had a Ctrl-C or a SIGTERM."""
         return self._signals.any_came()
 
     def save_and_exit(self) -> NoReturn:
@@ -394,23 +408,24 @@ class TrainingRun:
     # Saving
 
     def save_due(self, step: int) -> bool:
-        """Is it time for a checkpoint? Never while the run diverges, or after the last step, which `finish` saves."""
-        is_time = self.flags.save_every and step % self.flags.save_every == 0 and step < self.total_steps
-        return bool(is_time) and not self._progress.skips.is_diverging
+        """True if a checkpoint is due. None is while the run diverges, or at the last step, which `finish` saves."""
+        if not self.flags.save_every or step >= self.total_steps or self._progress.skips.is_diverging:
+            return False
+        return step % self.flags.save_every == 0
 
     def save(self) -> None:
-        """Write checkpoint-STEP, unless this step has one, in the place of the oldest."""
+        """Write checkpoint-STEP, unless this step already has one, and then delete the oldest checkpoint."""
         self.report()
         self._checkpoints.write(self._log.synced_sizes())
         self._outputs.curves()
 
     def _save_last_step(self) -> None:
-        """The last checkpoint. The model matters more, so a full disk is only a warning here."""
+        """Write the last step's checkpoint. The final model matters more, so a full disk is only a warning here."""
         if self.flags.save_every and self.step == self.total_steps and not self._progress.skips.is_diverging:
             self._checkpoints.write(self._log.synced_sizes(), may_fail=True)
 
     def save_if_best(self) -> None:
-        """After an evaluation, with --keep-best: write the model to best/ if none before it did as well."""
+        """After an evaluation, with --keep-best: write the model to best/ if it beats every earlier evaluation."""
         if self.flags.keep_best:
             with self._progress.clock.paused():
                 self._best.consider(self.flags.keep_best, self._log.pending(), self.step)
@@ -420,7 +435,7 @@ class TrainingRun:
         self.report()
         with self._signals.caught():  # a signal must not cost the steps since the last checkpoint
             merges = self._workers.gather(self._outputs.merges)[0]
-            if merges:  # a merge may run out of memory, and an adapter's checkpoint is small
+            if merges:  # a merge may get the process killed, and an adapter's checkpoint is small
                 self._save_last_step()
             try:
                 self._fail_if_hopeless(is_over=True)
@@ -435,7 +450,7 @@ class TrainingRun:
             self._log.close()
             self._folder.release()
             console.say(f"model: {self.folder}\ncurves: {self.folder / 'curves.png'}")
-        # Not a gather: gloo's thread might free its tensors while Python exits, which aborts the process.
+        # This is a barrier and no gather, since gloo might free a gather's tensors while Python exits, and so abort.
         self._workers.accelerator.wait_for_everyone()
         if had_no_gradient:
             raise ZeroGradientError(

@@ -82,7 +82,7 @@ def read(folder: Path) -> Json | None:
 
 
 def earlier(folder: Path) -> Json | None:
-    """run.json, if the folder also holds a model or a checkpoint."""
+    """The content of run.json, if the folder also holds a model or a checkpoint to resume."""
     record = read(folder)
     if record and (record["model_files"] or _safe_writes.checkpoints(folder) or (folder / "best").exists()):
         return record
@@ -136,7 +136,7 @@ def _earlier_token_ids(folder: Path) -> list[int] | None:
 
 
 def describe(algorithm: str, script: Script, config: object, batches: Batches, evals: dict[str, data.Dataset]) -> Json:
-    """What run.json holds."""
+    """The content of a new run.json."""
     day = batches.train.tokenizer.date
     return {
         "release": _migrations.RELEASE,
@@ -164,7 +164,7 @@ def describe(algorithm: str, script: Script, config: object, batches: Batches, e
 
 
 def taken_over(earlier: Json, record: Json) -> Json:
-    """What a resumed run's record keeps of the one before."""
+    """The entries that a resumed run's record takes over from the earlier record."""
     at_default = {*earlier["at_default"], *record["at_default"]}.intersection(record["flags"])
     return {"inputs": earlier.get("inputs", {}), "at_default": sorted(at_default)}
 
@@ -173,19 +173,28 @@ def _changed_flags(earlier: Json, record: Json) -> set[str]:
     changed = set()
     for name, now in record["flags"].items():
         was = earlier["flags"].get(name, now)
-        is_same = was == now or repr(was) == repr(now)  # NaN is not itself
+        is_same = was == now or repr(was) == repr(now)  # NaN does not equal itself
         if not is_same and _as_absolute(was, earlier) != _as_absolute(now, record):
             changed.add(name)
     return changed
 
 
 def _as_absolute(value: object, record: Json) -> object:
-    """So that a path is the same from whichever folder it is named."""
+    """A flag's value as an absolute path, so that a path compares equal from whichever folder it was named."""
     if isinstance(value, list):
         return [_as_absolute(item, record) for item in value]
     if isinstance(value, str):
         return os.path.abspath(os.path.join(record.get("folder", ""), os.path.expanduser(value)))
     return value
+
+
+def _is_same_script(earlier: Json, record: Json) -> bool:
+    """A script may be edited or renamed, but not both. The earliest releases recorded only the algorithm."""
+    if earlier["algorithm"] != record["algorithm"]:
+        return False
+    if "source" not in earlier:
+        return True
+    return earlier["script"] == record["script"] or earlier["source"] == record["source"]
 
 
 def check_same_run(
@@ -195,8 +204,7 @@ def check_same_run(
 
     A later release may tokenize the same file in another way. That is allowed, unless the file holds other rows.
     """
-    is_same_script = earlier["script"] == record["script"] or earlier.get("source") == record["source"]
-    if earlier["algorithm"] != record["algorithm"] or not (is_same_script or "source" not in earlier):
+    if not _is_same_script(earlier, record):
         raise UserError(f"--resume: {folder} was written by {earlier['script']}.py. {_ADVICE}")
     before = earlier["flags"]
     changed = _changed_flags(earlier, record)
@@ -226,6 +234,11 @@ def check_same_run(
                 f"--resume: {flag} stays {before[name]:g}, which was decided for a run of {earlier['total_steps']} "
                 f"steps. To change it for the steps to come, add {flag} with a value."
             )
+    _warn_of_changes(earlier, record, folder, dataset, is_same_data)
+
+
+def _warn_of_changes(earlier: Json, record: Json, folder: Path, dataset: str, is_same_data: bool) -> None:
+    """Warn of the changes that a resume allows, though they may alter the rest of the run."""
     if not is_same_data:
         console.warn(
             f"--resume: {dataset} gives other tokens or held-out rows than in the release that began this run. "

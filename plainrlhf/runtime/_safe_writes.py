@@ -48,10 +48,9 @@ class Checkpoint(NamedTuple):
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(
-        (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)), key=step_of
-    )
+    """A run folder's checkpoints, oldest first."""
+    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(paths, key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
@@ -59,7 +58,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def json_if_ours(path: Path) -> Json | None:
-    """None for a file that is missing, cut or another program's. One of a later format is refused."""
+    """A JSON file's content, or None if it is missing, cut or another program's. A later format is refused."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = content["format_version"]
@@ -162,7 +161,7 @@ def publish_folder(stage: Path, place: Path) -> None:
 
 
 def is_as_written(listing: Path, run_id: str | None = None) -> bool:
-    """Does a checkpoint or best/ hold nothing but what its state.json or best.json lists, unchanged?"""
+    """True if a checkpoint or best/ holds nothing but the files that its state.json or best.json lists, unchanged."""
     folder = listing.parent
     if folder.is_symlink() or not (content := json_if_ours(listing)):
         return False
@@ -173,24 +172,27 @@ def is_as_written(listing: Path, run_id: str | None = None) -> bool:
 
 
 def delete(folder: Path) -> None:
-    """It is renamed first, so that a kill never leaves half a checkpoint."""
+    """Delete a folder. It is renamed first, so that a kill never leaves half a checkpoint."""
     with staging(folder.parent) as stage:
         folder.rename(stage / folder.name)
 
 
 def make_way(stage: Path, written: Checksums, outdated: Iterable[str] = ()) -> Checksums:
-    """Clear the places of the staged files, and of `outdated` ones. Gives the staged files' checksums."""
+    """Clear the places of the staged files, and of `outdated` ones. Gives the staged files' checksums.
+
+    A folder without a config is no model, so a kill midway never leaves one that mixes old and new files.
+    """
     new = _overwriting.checksums(stage, _overwriting.files_in(stage))
     for name in new:
         sync(stage / name)
-    for name in sorted({*new, *outdated}, key=lambda name: name not in _CONFIGS):  # without those it is no model
+    for name in sorted({*new, *outdated}, key=lambda name: name not in _CONFIGS):  # a config goes first
         is_the_same = _overwriting.is_ours(stage.parent, name, new)
         _overwriting.clear(stage.parent, name, new if is_the_same else written)
     return new
 
 
 def move_in(stage: Path, names: Iterable[str]) -> None:
-    """From the stage into its folder, a model's config last."""
+    """Move staged files into the folder above. A model's config goes last, so that no half of a model can load."""
     for name in sorted(names, key=lambda name: name in _CONFIGS):
         (stage.parent / name).parent.mkdir(exist_ok=True)
         (stage / name).replace(stage.parent / name)

@@ -10,13 +10,21 @@ from plainrlhf.runtime import _model_card
 from plainrlhf.runtime._overwriting import Json
 
 # By default wandb also takes the console's output, the host's name, the command line, the git state and more.
-_NOTHING_ELSE = {"console": "off", "disable_git": True, "disable_code": True, "save_code": False, "host": "hidden"}
-_NOTHING_ELSE |= {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
-_NOTHING_ELSE |= {"x_save_requirements": False}
+_NOTHING_ELSE = {
+    "console": "off",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "host": "hidden",
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 
 
 class Tracker:
-    """A failure turns tracking off, and never ends training."""
+    """One wandb run. A failure of wandb turns tracking off, and never ends training."""
 
     def __init__(self, folder: Path, record: Json) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

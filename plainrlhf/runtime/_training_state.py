@@ -57,7 +57,7 @@ def pack(value: object, path: str, tensors: dict[str, Tensor]) -> object:
 
 
 def check(value: object, path: str = "run.state") -> None:
-    """Refuse now what `pack` would refuse. Of a long list or dict, only the last items are new."""
+    """Refuse now what `pack` would refuse at a checkpoint. In a long list or dict, only the newest items are read."""
     if isinstance(value, dict):
         for key in itertools.islice(reversed(value), _NEWEST):
             check(value[key], f"{path}/{key}")
@@ -94,7 +94,7 @@ class _File:
         return self._opened.get_tensor(name).clone()
 
     def load_like(self, weight: Any, name: str) -> Tensor:
-        """On the weight's device, and sharded as the weight is if it has its shape."""
+        """Load a tensor onto the weight's device. If it has the weight's shape, it is also sharded as the weight is."""
         saved = self.load(name).to(weight.device)
         if not hasattr(weight, "placements") or saved.shape != weight.shape:
             return saved
@@ -148,7 +148,7 @@ class TrainingState:
             raise UserError(f"run.start({name}=...) needs a tensor, or something with a state_dict. Use run.state.")
 
     def misses(self, optimizer: Optimizer) -> bool:
-        """Does it change weights that are kept, while it is not?"""
+        """True if this optimizer updates weights that checkpoints hold, while they do not hold the optimizer itself."""
         is_kept = optimizer in self.optimizers.values()
         return not is_kept and any(id(weight) in self._names for weight in _weights(optimizer))
 
@@ -168,17 +168,16 @@ class TrainingState:
         for index, of_weight in rest.pop("state").items():
             if weight_name := self._names.get(id(weights[index])):
                 state[weight_name] = pack(of_weight, weight_name, tensors)
-        # Only the settings that training has changed, so that an edit of the others in the script takes effect.
-        changed = [
-            {key: now for key, now in _settings(group).items() if isinstance(now, Tensor) or first.get(key) != now}
-            for first, group in zip(self._first_groups[name], rest.pop("param_groups"), strict=False)
-        ]
+        # Only the settings that training has changed are saved, so that an edit of the others in a script takes effect.
+        groups = zip(self._first_groups[name], rest.pop("param_groups"), strict=False)
+        changed = [_changed_settings(first, group) for first, group in groups]
         return {"state": state, "groups": pack(changed, name, tensors), "rest": pack(rest, name, tensors)}
 
     @torch.no_grad()
     def restore(self, path: Path, packed: Json | None) -> None:
         with reading(path) as file:
-            if differing := {name for name in file.names if "/" not in name} ^ set(self.trained):
+            stored_weights = {name for name in file.names if "/" not in name}
+            if differing := stored_weights ^ set(self.trained):
                 raise RuntimeError(f"it does not fit the model at {min(differing)}")
             for name, weight in self.trained.items():
                 weight.copy_(file.load_like(weight, name))
@@ -213,18 +212,24 @@ def _settings(group: dict[str, object]) -> dict[str, object]:
     return {key: copy.copy(value) for key, value in group.items() if key != "params"}
 
 
+def _changed_settings(first: dict[str, object], group: dict[str, object]) -> dict[str, object]:
+    """The settings of a parameter group that differ from its `first` ones. A tensor may have changed in place."""
+    return {key: now for key, now in _settings(group).items() if isinstance(now, Tensor) or first.get(key) != now}
+
+
 def _untrained(module: nn.Module, model: nn.Module) -> dict[str, Tensor]:
-    """What a script may change in a module without training it."""
+    """The tensors of a module that a script may change without training them, such as a reference that it updates."""
     if not isinstance(module, models.Model):
         return {name: each for name, each in module.state_dict(keep_vars=True).items() if not each.requires_grad}
     if any(weight.requires_grad for weight in module.parameters()):
         return {}
-    base = {name for name, weight in model.named_parameters() if not weight.requires_grad}  # the same under LoRA
+    # Under LoRA, a frozen copy shares the base's weights with the trained model, and those never change.
+    base = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     return {name: weight for name, weight in module.named_parameters() if name not in base}
 
 
 def _first_layout(names: set[str]) -> Json:
-    """A state.json without "kept" belongs to one optimizer whose state is all tensors."""
+    """The "kept" entry that the first release's state.json lacks. It had one optimizer, with only tensors as state."""
     state: Json = {}
     for name in sorted(names):
         weight, slash, key = name.partition("/")

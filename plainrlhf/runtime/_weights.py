@@ -16,14 +16,14 @@ from plainrlhf import data, models, parallel
 from plainrlhf.console import UserError
 from plainrlhf.runtime import _safe_writes
 
-Save = Callable[[Any, Any, Path], None]  # as common.save_model
-_SMALL = 2**16  # bytes
+Save = Callable[[Any, Any, Path], None]  # a function like common.save_model
+_SMALL = 2**16  # bytes. A smaller tensor stays in memory
 
 
 def whole(tensors: dict[str, Tensor], keep: bool, scratch: Path) -> dict[str, Tensor]:
-    """Tensors on the CPU, gathered one at a time if they are sharded. Every process must call it; one keeps them.
+    """Gather sharded tensors onto the CPU, one at a time. Every process calls this, and one process `keep`s them.
 
-    Each waits in a file in `scratch`, since all of them may not fit in memory.
+    Each large tensor is mapped from a temporary file in `scratch`, since together they may not fit in memory.
     """
     gathered: dict[int, Tensor] = {}  # by identity, so that tied weights stay tied
     for tensor in tensors.values():
@@ -127,13 +127,14 @@ def _put_back_unused_parts(origin: models.Origin, folder: Path) -> None:
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """A safetensors file, with one tensor on the host at a time. The library's writer wants them all there at once."""
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))  # so that each is aligned
+    """Write a safetensors file with one tensor on the host at a time. The library's writer needs all there at once."""
+    # With the widest dtypes first, each tensor starts at a multiple of its item size.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        kind = str(tensor.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
-        header[name] = {"dtype": kind.upper(), "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        offsets = [end, end + tensor.nbytes]
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
         end += tensor.nbytes
     spelled = json.dumps(header).encode()
     spelled += b" " * (-len(spelled) % 8)
@@ -141,6 +142,12 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         file.write(len(spelled).to_bytes(8, "little") + spelled)
         for tensor in tensors.values():
             file.write(_as_bytes(tensor))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    """The name that safetensors has for a dtype, such as BF16 for torch.bfloat16."""
+    name = str(dtype).removeprefix("torch.")
+    return name.replace("float", "f").replace("uint", "u").replace("int", "i").upper()
 
 
 def _as_bytes(tensor: Tensor) -> memoryview:

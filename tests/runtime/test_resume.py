@@ -159,9 +159,9 @@ def test_a_run_keeps_the_default_that_it_started_with(capsys):
 
 
 def test_a_value_that_was_asked_for_is_not_taken_for_an_earlier_default():
-    kit.train("grpo", kl_coef=0.05, save_every=2)
-    with pytest.raises(UserError, match=r"--kl-coef was 0\.05 and is now 0\.0"):
-        kit.train("grpo", resume=True, max_steps=3)
+    kit.train("dpo", beta=0.05, save_every=2)
+    with pytest.raises(UserError, match=r"--beta was 0\.05 and is now 0\.1"):
+        kit.train("dpo", resume=True, max_steps=3)
 
 
 def test_a_later_format_is_refused():
