@@ -89,6 +89,10 @@ def test_an_adapter_on_a_base_that_has_trained_on_is_refused_everywhere():
         with pytest.raises(UserError, match=r"other weights than its base \S*base holds now"):
             use()
 
+    shutil.copytree("adapter", "on_purpose")  # as the manual advises
+    Path("on_purpose/base_weights.json").write_text('{"fingerprint": null, "load_in_4bit": false}')
+    assert kit.load_policy("on_purpose")
+
     point_to("base/checkpoint-2", "adapter")  # as the message advises
     runtime.merge("adapter", Path("merged"), False)
     torch.testing.assert_close(kit.stock("merged")(IDS).logits, expected, atol=1e-4, rtol=0)
