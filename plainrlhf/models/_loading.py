@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import importlib.util
 import json
 import os
@@ -139,7 +140,8 @@ def load_base(request: Request, name: str, config: PretrainedConfig, trusted: bo
         head = {key for key, _ in model.named_parameters() if _lora.HEAD.search(key)}
         missing = set() if stored.has_score_head else head
     else:
-        model, missing = from_pretrained(name, request.flag, request.task, config, trusted, **options)
+        flag = request.flag if name == request.name else f"{request.label}: its base"
+        model, missing = from_pretrained(name, flag, request.task, config, trusted, **options)
     for key in sorted(missing):
         if not _lora.HEAD.search(key):
             raise UserError(f"{request.label} lacks weights that this script needs, such as {key}. Name another model.")
@@ -214,6 +216,8 @@ def from_pretrained(
     except Exception as error:  # the Hub client, safetensors and transformers each raise their own kinds
         if console.is_out_of_memory(error):
             raise
+        if os.strerror(errno.ENOMEM) in str(error):  # a file could not be mapped
+            raise MemoryError(str(error)) from None
         if "trust_remote_code" in str(error):
             raise UserError(f"{flag} {name} brings its own code. Add --trust-remote-code if you trust it.") from None
         raise UserError(f"{flag} {name}: cannot load the weights ({console.first_line(error)}).") from None

@@ -12,6 +12,7 @@ import fake_vllm
 import kit
 import pytest
 import safetensors.torch
+import transformers
 from running import in_child, stopped_in_step
 
 import grpo
@@ -28,13 +29,18 @@ def kill(*unused):
     [
         MemoryError(),
         RuntimeError("DefaultCPUAllocator: can't allocate memory"),
-        OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)),
+        RuntimeError(f"unable to mmap 269060552 bytes from file: {os.strerror(errno.ENOMEM)} (12)"),
     ],
     ids=repr,
 )
 def test_a_merge_without_enough_memory_leaves_the_adapter_and_advice_that_works(error, capsys):
     kit.train("reward", lora_rank=4, output_dir="straight")
-    with mock.patch.object(models, "merged", side_effect=error):
+
+    def merged(*arguments, real=models.merged):
+        with mock.patch.object(transformers.AutoModelForSequenceClassification, "from_pretrained", side_effect=error):
+            return real(*arguments)
+
+    with mock.patch.object(models, "merged", merged):
         kit.train("reward", lora_rank=4)
     warning = capsys.readouterr().err
     assert "The merge failed (out of memory)" in warning and "space" not in warning
