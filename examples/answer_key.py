@@ -421,7 +421,7 @@ class CriticGrade(NamedTuple):
     def in_words(self) -> str:
         if not self.share > 0:
             return "The critic has not learned: a constant would predict the true values better."
-        if self.share < 0.5:
+        if self.share < 0.25:
             return f"The critic has learned little: it explains {self.share:.0%} of the true values' variance."
         return f"The critic has learned: it explains {self.share:.0%} of the true values' variance."
 

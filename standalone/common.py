@@ -275,6 +275,7 @@ def length_limit(model: PreTrainedModel) -> int:
 
 def make_accelerator(precision: str) -> Accelerator:
     """Inside its `autocast()`, matrix products run in bf16 if that is asked for. The weights stay fp32 either way."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention makes a slow plan for each new shape of a batch
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     uses_bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
     return Accelerator(mixed_precision="bf16" if uses_bf16 else "no", cpu=not torch.accelerator.is_available())

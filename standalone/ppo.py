@@ -316,7 +316,7 @@ def sample(models: Models, prompts: list[Prompt], config: Config) -> list[list[i
     cache = DynamicCache(config=models.policy.config)  # the keys and values of all the tokens that have been read
     stop_ids = torch.tensor(models.stop_ids, device=device)
     has_ended = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-    drawn = []
+    drawn: list[Tensor] = []
     with models.accelerator.autocast():
         while len(drawn) < config.max_new_tokens and not has_ended.all():
             output = models.policy(
