@@ -15,6 +15,7 @@ from pathlib import Path
 import kit
 import pytest
 import torch
+from manual import blocks
 from running import assert_same_run, on_two_processes, stopped_in_step, torchrun
 
 import common
@@ -337,6 +338,16 @@ def test_a_reward_file_finds_its_own_neighbours_and_is_executed_once():
     assert rewards_from("one/rewards.py:one", "./one/rewards.py:two", "other/rewards.py:one")() == 15 + 700
     assert Path("executed").read_text() == ".."  # once in each folder
     assert sys.modules["common"] is common
+
+
+def test_the_manuals_reward_function_scores_a_run(monkeypatch):
+    (code,) = blocks("ppo.md", "python3")
+    Path("my_rewards.py").write_text(code)
+    response = models.load_tokenizer(models.Flags(kit.tiny())).hf.encode(" It is 4.")
+    kit.answering(monkeypatch, lambda prompt: response)
+    rows = [{"prompt": f"What is 2 and {number}?", "answer": 2 + number} for number in range(4)]
+    (line,) = kit.train("ppo", dataset=rows, reward_fn="my_rewards.py:has_answer", batch_size=4, max_steps=1)
+    assert line["score"] == 0.25  # the answer is 4 in one row
 
 
 def test_rewards_fail_clearly_without_a_run():
