@@ -8,6 +8,8 @@ import platform
 
 from torch import Tensor, nn
 
+from plainrlhf.parallel import _onednn
+
 # oneDNN and torch each keep 1,024 kernels, 0.7 GB in all, though a packed batch's shape seldom comes again.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
@@ -15,6 +17,8 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 def tune(model: nn.Module) -> None:
     _keep_freed_memory()
+    if _onednn.is_faster():
+        _onednn.use_in(model)
     os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")  # the CPU kernel needs no copy of the keys for each head
     for layer in model.modules():
         # A sparse gradient holds only the rows that were used. Autograd would fill a whole matrix in each pass.
