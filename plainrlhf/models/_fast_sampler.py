@@ -102,7 +102,7 @@ class Slots:
         waiting = self._groups()
         live: list[int] = []
         stepping: list[int] = []  # the slots in a pass
-        with _sampling_weights.cast_once(self._policy), self._policy.autocast(cache_enabled=False):
+        with _sampling_weights.prepared_once(self._policy), self._policy.autocast(cache_enabled=False):
             while live or waiting:
                 live = self._fill_free_slots(waiting, live)
                 if not live:
@@ -191,8 +191,9 @@ class Slots:
 
         ids = send(np.concatenate(unread), device)
         positions = np.concatenate([len(before) + np.arange(len(own)) for before, own in zip(old, new, strict=True)])
-        with self._policy.uncompiled():
-            states = _packing.run(self._policy.core.base_model, ids, send(positions, device), attend)
+        trunk = self._policy.core.base_model
+        with self._policy.uncompiled(), _packing.last_mlp_only_at(trunk, np.cumsum(lengths) - 1, len(ids)):
+            states = _packing.run(trunk, ids, send(positions, device), attend)
         slots, rows, cached, ends = send(seats, device).T
         zero = torch.zeros_like(rows)
         self._draw(slots, states[ends - 1], _State(rows, cached, drawn=zero, last_token=zero, is_live=zero + 1))

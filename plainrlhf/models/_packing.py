@@ -8,10 +8,11 @@ worked out on the host, so that nothing here needs a host sync.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +111,31 @@ def hidden_states(trunk: transformers.PreTrainedModel, batch: Batch, wanted: Ten
     positions = send(np.concatenate([each.positions for each in segments]), device)
     is_compiled = any("forward" in vars(layer) for layers in trunk.children() for layer in layers.children())
     layout = Segments([len(each.ids) for each in segments], [each.prompt for each in segments], device, is_compiled)
-    return run(trunk, ids, positions, layout.attend).index_select(0, send(read, device))
+    with last_mlp_only_at(trunk, np.unique(read), len(ids)):
+        states = run(trunk, ids, positions, layout.attend)
+    return states.index_select(0, send(read, device))
+
+
+@contextlib.contextmanager
+def last_mlp_only_at(trunk: transformers.PreTrainedModel, read: np.ndarray, length: int) -> Iterator[None]:
+    """No attention follows the last layer's MLP, so in this block it skips the places of the row that nobody reads."""
+    layer: Any = getattr(trunk, "layers", getattr(trunk, "h", [None]))[-1]  # GPT-2 calls its layers h
+    mlp: Any = getattr(layer, "mlp", None)
+    is_dense = hasattr(mlp, "down_proj") or hasattr(mlp, "c_proj")
+    # Gradient checkpointing would run the layer again without the hooks, and a compiled one would be compiled again.
+    if not is_dense or trunk.is_activation_checkpointing or "forward" in vars(layer):
+        yield
+        return
+    places = send(read, trunk.device)
+
+    def select(mlp: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].index_select(1, places)
+
+    def spread(mlp: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+        return outputs.new_zeros(1, length, outputs.shape[2]).index_copy(1, places, outputs)
+
+    with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
+        yield
 
 
 def enable(model: transformers.PreTrainedModel) -> bool:

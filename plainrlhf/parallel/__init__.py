@@ -15,6 +15,7 @@ same with no gradient.
 """
 
 from plainrlhf.parallel._memory import USABLE, count_trained, free_memory, tokens_that_fit, training_bytes
+from plainrlhf.parallel._onednn import linear as onednn_linear
 from plainrlhf.parallel._placing import cast_frozen_layers, castable_layers, local, unsharded
 from plainrlhf.parallel._split import Split
 from plainrlhf.parallel._tunable import TunableModel, Workload

@@ -6,9 +6,10 @@ import mmap
 import os
 import platform
 
+import torch
 from torch import Tensor, nn
 
-from plainrlhf.parallel import _onednn
+from plainrlhf.parallel import _onednn, _rms_norm
 
 # oneDNN and torch each keep 1,024 kernels, 0.7 GB in all, though a packed batch's shape seldom comes again.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
@@ -17,14 +18,18 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 def tune(model: nn.Module) -> None:
     _keep_freed_memory()
-    if _onednn.is_faster():
-        _onednn.use_in(model)
     os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")  # the CPU kernel needs no copy of the keys for each head
     for layer in model.modules():
         # A sparse gradient holds only the rows that were used. Autograd would fill a whole matrix in each pass.
         if type(layer) is nn.Embedding and layer.weight.requires_grad:
             layer.sparse = True
             layer.weight.register_post_accumulate_grad_hook(_make_gradient_dense)
+
+
+def use_faster_kernels(model: nn.Module, compute_dtype: torch.dtype) -> None:
+    _rms_norm.use_in(model)
+    if compute_dtype == torch.float32 and _onednn.is_faster():
+        _onednn.use_in(model)
 
 
 def _make_gradient_dense(weight: Tensor) -> None:

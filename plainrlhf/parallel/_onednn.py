@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from transformers.pytorch_utils import Conv1D
 
 _FEWEST_WEIGHTS = 2**16  # a smaller layer gains less than oneDNN takes to prepare a call
 
@@ -35,16 +37,13 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def large_linear_layers(model: nn.Module) -> list[Any]:
-    """The linear layers that oneDNN can compute, and that are large enough to gain from it."""
-    layers: list[Any] = [layer for layer in model.modules() if type(layer).__name__ in ("Linear", "Conv1D")]
-    plain = [layer for layer in layers if type(getattr(layer, "weight", None)) is nn.Parameter]
-    return [each for each in plain if each.weight.numel() >= _FEWEST_WEIGHTS and "forward" not in vars(each)]
-
-
 def use_in(model: nn.Module) -> None:
-    for layer in large_linear_layers(model):
-        layer.forward = functools.partial(_forward, layer)
+    """Give oneDNN the large linear layers. A score head is small, and so keeps its own `forward`."""
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+    for layer in layers:
+        is_quantized = type(layer.weight) is not nn.Parameter
+        if not is_quantized and layer.weight.numel() >= _FEWEST_WEIGHTS and "forward" not in vars(layer):
+            layer.forward = functools.partial(_forward, layer)
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -62,6 +61,7 @@ class _Linear(torch.autograd.Function):
         return linear(inputs, weight, bias)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         of_inputs = of_weight = of_bias = None

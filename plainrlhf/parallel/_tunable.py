@@ -18,6 +18,7 @@ class TunableModel(nn.Module, abc.ABC):
 
     entry_points: tuple[str, ...] = ("choose_paths",)  # FSDP gathers the weights for these methods, as for `forward`
     is_sharded = False
+    is_compiled = False
 
     @abc.abstractmethod
     def choose_paths(self, workers: Any, workload: Workload) -> None:

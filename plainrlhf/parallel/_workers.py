@@ -100,6 +100,8 @@ class Workers:
             model.choose_paths(self, workload or Workload())
         if self.count == 1 and self.device.type == "cpu":
             _cpu.tune(model)
+            if isinstance(model, TunableModel) and not (model.is_compiled or self.flags.plain_kernels):
+                _cpu.use_faster_kernels(model, self.compute_dtype)
         prepared = model
         if any(weight.requires_grad for weight in model.parameters()):
             self.trained.append(model)

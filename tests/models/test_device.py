@@ -241,7 +241,7 @@ def test_a_young_adapter_is_in_the_samples_in_bf16():
     layer.base_layer.weight.data[:, 1] = layer.base_layer.weight[:, 0]  # so that the adapter alone is left
     with torch.no_grad(), policy.autocast():
         trained = layer(inputs)
-        with models._sampling_weights.cast_once(policy):
+        with models._sampling_weights.prepared_once(policy):
             torch.testing.assert_close(layer(inputs), trained, atol=0, rtol=0.02)
     assert trained.abs().max() > 0
 

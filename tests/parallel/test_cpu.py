@@ -7,9 +7,34 @@ import transformers
 
 import common
 from common import Tokens
-from plainrlhf import parallel
+from plainrlhf import models, parallel
+from plainrlhf.parallel import _onednn
 
 SEQUENCES = [Tokens.join([5, 6, 7], [8, 9]), Tokens.join([5, 6, 7], [9, 9, 4]), Tokens.join([3], [4, 5, 6, 7])]
+
+
+@pytest.fixture(params=["torch's default", "oneDNN"])
+def library(request, monkeypatch):
+    """Both matrix libraries are tested on every processor, and oneDNN on layers of any size."""
+    if request.param == "oneDNN" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(_onednn, "is_faster", lambda: request.param == "oneDNN")
+    monkeypatch.setattr(_onednn, "_FEWEST_WEIGHTS", 1)
+    return request.param
+
+
+def operations(function):
+    with torch.profiler.profile() as profile:
+        function()
+    return {event.key for event in profile.key_averages()}
+
+
+def with_an_adapter(kind):
+    policy = kit.load_policy(with_uneven_norms(kind), lora_rank=2)
+    for name, weight in policy.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    return policy
 
 
 def with_uneven_norms(kind):
@@ -25,8 +50,8 @@ def with_uneven_norms(kind):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "smollm3", "qwen3_moe", "gpt2"])
-def test_gradients_summed_over_passes_equal_the_stock_ones(kind, checkpointing):
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "smollm3", "qwen3_moe", "gemma3_text", "gpt2"])
+def test_gradients_summed_over_passes_equal_the_stock_ones(kind, checkpointing, library):
     folder, workers = with_uneven_norms(kind), parallel.Workers(parallel.Flags())
     policy, stock = workers.prepare(kit.load_policy(folder, gradient_checkpointing=checkpointing)), kit.stock(folder)
     for part in (SEQUENCES[:2], SEQUENCES[2:]):
@@ -48,3 +73,77 @@ def test_autograd_grad_and_hooks_work_as_ever():
     weight.register_hook(seen.append)
     workers.add_gradients(policy(batch).sum())
     torch.testing.assert_close(seen, [before])
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_faster_kernels_run_unless_plain_ones_are_asked_for(library, plain):
+    workers = parallel.Workers(parallel.Flags(plain_kernels=plain))
+    policy = workers.prepare(kit.load_policy(kit.tiny()))
+    ran = operations(lambda: policy(common.collate(SEQUENCES)).sum().backward())
+    assert ("mkldnn::_linear_pointwise" in ran) == (library == "oneDNN" and not plain)
+    assert ("aten::native_layer_norm_backward" in ran) == (not plain)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+def test_an_adapters_gradient_equals_pefts_own(kind, library):
+    policy = with_an_adapter(kind)
+    adapter = [weight for weight in policy.parameters() if weight.requires_grad]
+    loss = sum(kit.naive_logprobs(policy.hf, tokens.prompt, tokens.answer).sum() for tokens in SEQUENCES)
+    expected = torch.autograd.grad(loss, adapter)
+    parallel.Workers(parallel.Flags()).prepare(policy)
+    found = torch.autograd.grad(policy(common.collate(SEQUENCES)).sum(), adapter)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_resumed_run_equals_a_straight_one_bit_for_bit(library):
+    flags = {"max_steps": 4, "lr_schedule": "constant", "learning_rate": 1e-3}
+    kit.train("dpo", **flags, output_dir="straight")
+    kit.train("dpo", **flags | {"max_steps": 2}, output_dir="resumed")
+    kit.train("dpo", **flags, output_dir="resumed", resume=True)
+    torch.testing.assert_close(kit.weights("resumed"), kit.weights("straight"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions", "rounding", "expected"),
+    [
+        ("AMD EPYC", "AVX512", torch.float32, True),
+        ("AMD EPYC", "AVX512", torch.bfloat16, False),
+        ("AMD EPYC", "AVX2", torch.float32, False),
+        ("Intel Xeon", "AVX512", torch.float32, False),
+    ],
+)
+def test_onednn_is_taken_only_where_it_is_faster_and_exact(name, instructions, rounding, expected, monkeypatch):
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        pytest.skip("this build of torch has one matrix library")
+    exact = _onednn.linear
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(_onednn, "linear", lambda inputs, weight: exact(inputs.to(rounding).float(), weight))
+    assert _onednn.is_faster.__wrapped__() == expected
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+def test_sampling_folds_an_adapter_in_and_leaves_the_model_as_it_was(kind):
+    policy = with_an_adapter(kind)
+    tokens, adapter_calls = SEQUENCES[0], []
+    for name, layer in policy.named_modules():
+        if name.endswith("lora_A.default"):
+            layer.register_forward_hook(lambda *unused: adapter_calls.append(1))
+    with torch.no_grad():
+        before = kit.naive_logprobs(policy.hf, tokens.prompt, tokens.answer)
+        adapter_calls.clear()
+        with models._sampling_weights.prepared_once(policy):
+            torch.testing.assert_close(kit.naive_logprobs(policy.hf, tokens.prompt, tokens.answer), before)
+        assert not adapter_calls
+        assert torch.equal(kit.naive_logprobs(policy.hf, tokens.prompt, tokens.answer), before)
+        assert adapter_calls
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_last_mlp_runs_only_where_a_logprob_is_read(kind):
+    policy, tokens = kit.load_policy(kit.tiny(kind)), []
+    for layer in policy.layers():
+        first_linear = next(layer.mlp.children())
+        first_linear.register_forward_hook(lambda layer, inputs, outputs: tokens.append(outputs.shape[1]))
+    policy(common.collate([Tokens.join([3, 4, 5, 6, 7], [8, 9])]))
+    assert tokens == [6, 2]

@@ -1,0 +1,60 @@
+"""RMSNorm for a CPU. transformers writes it as six operations, each of which reads and writes all the activations.
+
+Shapes: M tokens, H hidden size.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+
+def use_in(model: nn.Module) -> None:
+    for layer in model.modules():
+        if _is_plain_rms_norm(layer):
+            layer.forward = functools.partial(_forward, layer)
+
+
+def _is_plain_rms_norm(layer: Any) -> bool:
+    """Families differ under the one name: Gemma's multiplies by 1 + weight, for one. So a trial decides."""
+    if not (type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon")):
+        return False
+    has_one_weight = [(name, weight.ndim) for name, weight in layer.named_parameters()] == [("weight", 1)]
+    has_one_input = len(inspect.signature(layer.forward).parameters) == 1
+    if not (has_one_weight and has_one_input):
+        return False
+    inputs = torch.linspace(-1, 2, len(layer.weight)).view(1, 1, -1)
+    with torch.no_grad():
+        return torch.allclose(_forward(layer, inputs), layer.forward(inputs))
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    if inputs.dtype == layer.weight.dtype == torch.float32 and inputs.is_cpu:
+        return _RMSNorm.apply(inputs, layer.weight, layer.variance_epsilon)
+    return type(layer).forward(layer, inputs)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        mean_square = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / len(weight)
+        scale = torch.rsqrt(mean_square + epsilon)  # (M, 1)
+        ctx.save_for_backward(inputs, weight, scale)
+        return (inputs * scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        """LayerNorm has a backward pass in one kernel, and RMSNorm is LayerNorm with the mean fixed at 0."""
+        inputs, weight, scale = ctx.saved_tensors
+        mean = torch.zeros_like(scale)
+        wanted = [True, weight.requires_grad, False]  # the gradients of the inputs, the weight and a bias
+        of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, inputs, weight.shape, mean, scale, weight, None, wanted
+        )
+        # The kernel has subtracted the gradient that flows through LayerNorm's mean, so that is added back.
+        through_the_mean = scale * (grad @ weight)[..., None] / len(weight)
+        return of_inputs.add_(through_the_mean), of_weight, None
