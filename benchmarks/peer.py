@@ -1,9 +1,15 @@
-"""One timed TRL run, for speed.py or preferences.py, which pass the job as JSON. It uses none of the scripts' code."""
+"""One timed TRL run, for speed.py or preferences.py, which pass the job as JSON.
+
+It uses none of the scripts' code, unless the job asks for our way of multiplying through oneDNN.
+"""
 
 import functools
 import json
+import runpy
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -14,6 +20,19 @@ import torch
 import transformers
 import trl
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+
+def through_onednn(load: Callable[..., Any]) -> Callable[..., Any]:
+    """`load`, but its models get the matrix library that our scripts use."""
+    # The file is loaded by its path, since the environment of the older TRL lacks what the package imports.
+    use_in = runpy.run_path(str(Path(__file__).resolve().parent.parent / "plainrlhf/parallel/_onednn.py"))["use_in"]
+
+    def load_and_switch(*args: Any, **kwargs: Any) -> Any:
+        model = load(*args, **kwargs)
+        use_in(model)
+        return model
+
+    return load_and_switch
 
 
 def language_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -86,7 +105,7 @@ def build(job: dict[str, Any], seconds: list[float]) -> Any:
         "gradient_accumulation_steps": per_update // micro_batch,
         "max_steps": job["steps"] * job["minibatches"],
         "learning_rate": job["learning_rate"],
-        "bf16": torch.cuda.is_available(),
+        "bf16": torch.cuda.is_available() or job.get("bf16", False),
         "use_cpu": not torch.cuda.is_available(),
         "gradient_checkpointing": False,
         "save_strategy": "no",
@@ -147,6 +166,9 @@ if __name__ == "__main__":
     transformers.set_seed(0)
     parts: list[float] = []
     asked = json.loads(sys.argv[1])
+    if asked.get("onednn"):  # every model is loaded by this method, also the reference that TRL makes for itself
+        models: Any = transformers.PreTrainedModel
+        models.from_pretrained = classmethod(through_onednn(models.from_pretrained.__func__))
     trainer = build(asked, parts)
     timed(trainer.train, parts)()
     if asked.get("saves"):

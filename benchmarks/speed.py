@@ -25,9 +25,13 @@ import transformers
 import tyro
 
 _HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(_HERE.parent))
+
+from plainrlhf.parallel import _onednn  # noqa: E402
+
 HEADING = (
-    "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | Memory | TRL's setting |\n"
-    "|---|---|---|---|---|---|---|---|---|"
+    "| Script | Examples/s | GB | Of the limit | TRL's examples/s | TRL's GB | Speed | With the same matrix library "
+    "| Memory | TRL's setting |\n|---|---|---|---|---|---|---|---|---|---|"
 )
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -36,6 +40,7 @@ _CHATML = (
 # These flags give our GRPO the paper's loss, which TRL is set to as well.
 _PAPERS_GRPO = ["--kl-estimator", "k3", "--loss-mean", "sequence", "--advantage-scale", "std"]
 _STANDALONE = ("reward", "dpo", "ppo")
+Results = list[dict[str, float]]  # the seconds and gigabytes of each repeat
 Form = Literal["root", "standalone"]
 Script = Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "agent", "distill"]
 # The settings that TRL is tried with. Its default gradient checkpointing is off in all, since it only adds work.
@@ -71,6 +76,12 @@ class Config:
     """By default 8 rows of pairs, 32 episodes, 16 answers to distil or 8 of an agent's episodes."""
     group_size: int = 4
     """Responses to each prompt, for grpo and agent."""
+    new_tokens: int = 24
+    """The longest answer of ppo, grpo and distill."""
+    lora_rank: int = 0
+    """Train an adapter of this rank on both sides."""
+    bf16: bool = False
+    """Compute in bf16 on both sides. A GPU always does."""
     free_reward: bool = False
     """Give grpo a reward that costs nothing, so that the policy alone is timed."""
     peer_setting: int | None = None
@@ -79,14 +90,20 @@ class Config:
     """A Python with TRL 1.12, the last release with PPO."""
 
 
+def takes_onednn() -> bool:
+    """True where our scripts multiply fp32 matrices with another library than TRL does as installed."""
+    return not torch.cuda.is_available() and _onednn.is_faster()
+
+
 def matmul_rate() -> float:
-    """The best rate of a large matrix multiplication, in operations a second."""
+    """The best rate of a large matrix multiplication, in operations a second, by the fastest exact library."""
     cuda = torch.cuda.is_available()
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if cuda else torch.randn(2048, 2048)
+    products = [torch.matmul, _onednn.linear] if takes_onednn() else [torch.matmul]
     times = []
-    for _ in range(20):
+    for multiply in products * 20:
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * len(matrix) ** 3 / min(times)
 
@@ -141,8 +158,14 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
         "steps": config.steps,
         "learning_rate": 1e-6,
         "minibatches": 1,
+        "lora_rank": config.lora_rank,
+        "bf16": config.bf16,
         "flags": [],
     }
+    if config.lora_rank:
+        job["flags"] += ["--lora-rank", config.lora_rank]
+    if config.bf16:
+        job["flags"] += ["--precision", "bf16"]
     if script in ("sft", "reward", "dpo", "kto"):
         job |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": str(config.pairs)}
         return job | {"batch_size": config.batch_size or 8}
@@ -151,15 +174,17 @@ def make_job(script: str, config: Config, scratch: Path) -> dict[str, Any]:
         return with_turns(job, 8, config.group_size) | {"batch_size": config.batch_size or 8}
     if script == "distill":
         job |= {"model": "distilbert/distilgpt2", "data": str(config.prompts)}
-        return with_teacher(job, "openai-community/gpt2", 24) | {"batch_size": config.batch_size or 16}
+        return with_teacher(job, "openai-community/gpt2", config.new_tokens) | {"batch_size": config.batch_size or 16}
     job |= {"model": "distilbert/distilgpt2", "data": str(config.prompts), "batch_size": config.batch_size or 32}
     if script == "ppo":
         in_own_process(f"save_scorer({job['model']!r}, Path({str(scratch / 'scorer')!r}))")
-        return with_rollouts(job, str(scratch / "scorer"), 24, config.group_size)
+        return with_rollouts(job, str(scratch / "scorer"), config.new_tokens, config.group_size)
     if config.free_reward:
-        return with_rollouts(job, None, 24, config.group_size)
+        return with_rollouts(job, None, config.new_tokens, config.group_size)
     job["flags"] += ["--reward-label", "POSITIVE"]
-    return with_rollouts(job, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 24, config.group_size)
+    return with_rollouts(
+        job, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", config.new_tokens, config.group_size
+    )
 
 
 def with_turns(job: dict[str, Any], new_tokens: int, group_size: int) -> dict[str, Any]:
@@ -268,7 +293,7 @@ def needed_operations(job: dict[str, Any], response: float) -> float:
     return 2 * passes * (body * (prompt + answers) + (0 if job["script"] == "reward" else head * answers))
 
 
-def summary(results: list[dict[str, float]], examples: int) -> tuple[float, float, str]:
+def summary(results: Results, examples: int) -> tuple[float, float, str]:
     rates = sorted(examples / result["seconds"] for result in results)
     rate, memory = statistics.median(rates), statistics.median(result["gigabytes"] for result in results)
     return rate, memory, f"{rate:.2f} ({rates[0]:.2f} to {rates[-1]:.2f}) | {memory:.2f}"
@@ -294,10 +319,11 @@ def compare(
         variants[job["script"]] = [job["script"], *flags, *job.get("as_trl", [])]
         if "as_trl" in job:
             variants[f"{job['script']}, defaults"] = [job["script"], *flags]
-    if "standalone" in config.forms and job["script"] in _STANDALONE:
+    if "standalone" in config.forms and job["script"] in _STANDALONE and not job["lora_rank"]:
         variants[f"standalone/{job['script']}"] = [f"standalone/{job['script']}", *flags]
-    ours: dict[str, list[dict[str, float]]] = {name: [] for name in variants}
+    ours: dict[str, Results] = {name: [] for name in variants}
     theirs = []
+    theirs_through_onednn = []
     for _ in range(config.repeats):
         for name, words in variants.items():
             with serving() as server:
@@ -306,21 +332,33 @@ def compare(
                 print(f"  sending the weights took {ours[name][-1]['sending']:.0%} of our time", flush=True)
         if python and setting:
             theirs.append(run_peer(python, job, setting))
-    return "\n".join(f"| {name} | {cells(job, ours[name], theirs, limit)} | {setting or ''} |" for name in variants)
+            if takes_onednn() and not config.bf16:
+                theirs_through_onednn.append(run_peer(python, job | {"onednn": True}, setting))
+    lines = []
+    for name in variants:
+        is_through_onednn = theirs_through_onednn and not name.startswith("standalone/")
+        same_library = theirs_through_onednn if is_through_onednn else theirs
+        lines.append(f"| {name} | {cells(job, ours[name], theirs, same_library, limit)} | {setting or ''} |")
+    return "\n".join(lines)
 
 
-def cells(job: dict[str, Any], ours: list[dict[str, float]], theirs: list[dict[str, float]], limit: float) -> str:
+def cells(job: dict[str, Any], ours: Results, theirs: Results, same_library: Results, limit: float) -> str:
     examples = job["steps"] * job["batch_size"]
     rate, memory, line = summary(ours, examples)
-    line += f" | {rate * needed_operations(job, ours[0]['length']) / limit:.0%}"
+    share_of_limit = f"{rate * needed_operations(job, ours[0]['length']) / limit:.0%}"
+    if job["lora_rank"] or job.get("bf16"):  # the limit is worked out for training every weight in the default dtype
+        share_of_limit = ""
     if not theirs:
-        return f"{line} | not run | | |"
+        return f"{line} | {share_of_limit} | not run | | | |"
     peer_rate, peer_memory, peer_line = summary(theirs, examples)
-    return f"{line} | {peer_line} | {rate / peer_rate:.2f}× | {memory / peer_memory:.2f}×"
+    same_library_rate, _, _ = summary(same_library, examples)
+    ratios = [rate / peer_rate, rate / same_library_rate, memory / peer_memory]
+    return " | ".join([line, share_of_limit, peer_line, *(f"{ratio:.2f}×" for ratio in ratios)])
 
 
 def main(config: Config) -> None:
     limit = float(in_own_process("matmul_rate()"))
+    print(f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}")
     print(f"matrix multiplication: {limit / 1e9:,.0f} GFLOP/s", flush=True)
     lines = []
     with tempfile.TemporaryDirectory() as scratch:

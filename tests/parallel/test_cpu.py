@@ -96,7 +96,7 @@ def test_an_adapters_gradient_equals_pefts_own(kind, library):
 
 
 def test_a_resumed_run_equals_a_straight_one_bit_for_bit(library):
-    flags = {"max_steps": 4, "lr_schedule": "constant", "learning_rate": 1e-3}
+    flags = {"max_steps": 4, "lr_schedule": "constant", "learning_rate": 1e-3, "save_every": 2}
     kit.train("dpo", **flags, output_dir="straight")
     kit.train("dpo", **flags | {"max_steps": 2}, output_dir="resumed")
     kit.train("dpo", **flags, output_dir="resumed", resume=True)
