@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from plainrlhf.models import _activations
+
 CPU = torch.device("cpu")
 aten = torch.ops.aten
 _SYNCS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal", "is_nonzero"}
@@ -409,6 +411,14 @@ class Device:
         patch.setattr(torch.autocast, "__init__", on_the_cpu)
         for name in ("is_autocast_enabled", "get_autocast_dtype"):
             patch.setattr(torch, name, functools.partial(lambda ask, *kind: ask("cpu"), getattr(torch, name)))
+
+        count = _activations.count
+
+        def count_on_the_host(model):  # its fake tensors take no memory, and its autocast is really the CPU's
+            with self.unobserved():
+                return count(model)
+
+        patch.setattr(_activations, "count", count_on_the_host)
 
         patch.setitem(
             torch.utils.checkpoint._allowed_determinism_checks_to_fns, "default", lambda each: {0: each.shape}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 
 import torch
 import transformers
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from plainrlhf import console
 from plainrlhf.console import UserError
+
+_DELTA_NET_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}  # by the name to import
 
 
 def check_quantized(config: transformers.PretrainedConfig, label: str, stays_frozen: bool, needs_plain: bool) -> None:
@@ -69,6 +72,20 @@ def warn_of_limits(
         experts = [weight for key, weight in model.named_parameters() if weight.ndim == 3 and "experts" in key]
         if count := sum(weight.numel() for weight in experts):
             console.warn(f"--load-in-4bit cannot quantize {family}'s experts, so {count:,} weights stay as they are.")
+
+
+def name_missing_kernels(model: transformers.PreTrainedModel, device: torch.device) -> None:
+    """Qwen3.5's linear attention has fast kernels for CUDA in two packages. Without them it runs in plain torch."""
+    if device.type != "cuda" or not any(type(layer).__name__.endswith("GatedDeltaNet") for layer in model.modules()):
+        return
+    if missing := [package for module, package in _DELTA_NET_PACKAGES.items() if not importlib.util.find_spec(module)]:
+        _warn_once(f"this model's linear attention is slow without its kernels: pip install {' '.join(missing)}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A run loads the same family several times: on the meta device, as the policy, and as a critic."""
+    console.warn(message)
 
 
 class LongRope:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import functools
 import importlib.util
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -52,6 +54,14 @@ class Loaded(NamedTuple):
     origin: Origin
 
 
+class Reloadable(NamedTuple):
+    """A loaded model, and a way to load it again on the meta device."""
+
+    hf: PreTrainedModel
+    origin: Origin
+    load_on_meta: Callable[[], Reloadable]
+
+
 class Base(NamedTuple):
     """A full model, before any adapter is put on it."""
 
@@ -60,7 +70,7 @@ class Base(NamedTuple):
     whole_config: dict[str, Any] | None  # the content of config.json, if only a part of the model was loaded
 
 
-def load(request: Request, flags: Flags, tokenizer: data.Tokenizer, workers: Workers) -> Loaded:
+def load(request: Request, flags: Flags, tokenizer: data.Tokenizer, workers: Workers) -> Reloadable:
     """Load a full model, or an adapter with its base. A model to train gets a new adapter if the flags ask for one."""
     if Path(request.name).is_dir():  # an adapter must find its base from any folder
         request = dataclasses.replace(request, name=str(Path(request.name).resolve()))
@@ -82,6 +92,7 @@ def load(request: Request, flags: Flags, tokenizer: data.Tokenizer, workers: Wor
 
     # 2. Load the base, and note where it came from.
     base = load_base(request, base_name, config, flags.trust_remote_code, options)
+    _families.name_missing_kernels(base.model, workers.device)
     origin = Origin(is_4bit=is_4bit)
     if not request.on_meta:
         _families.warn_of_limits(base.model, config, is_saved=request.use == "saved", is_4bit=is_4bit)
@@ -110,7 +121,8 @@ def load(request: Request, flags: Flags, tokenizer: data.Tokenizer, workers: Wor
     if recomputes:
         model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     model.train(recomputes)  # checkpointing only acts in training mode
-    return Loaded(model, origin)
+    on_meta = dataclasses.replace(request, on_meta=True)
+    return Reloadable(model, origin, functools.partial(load, on_meta, flags, tokenizer, workers))
 
 
 def _refuse_lora_flags(flags: Flags) -> None:

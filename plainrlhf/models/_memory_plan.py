@@ -9,7 +9,7 @@ from torch import nn
 
 from plainrlhf import console, data, parallel
 from plainrlhf.console import UserError
-from plainrlhf.models import _loading, _lora, _roles, _weight_files
+from plainrlhf.models import _loading, _lora, _packing, _roles, _weight_files
 from plainrlhf.models._fast_path_checks import has_flash_attention
 from plainrlhf.models._flags import Flags
 from plainrlhf.models._model import Model
@@ -85,10 +85,11 @@ class Plan:
             frozen.append(_roles.load_reward_model(name, self.rewards.reward_label, flags, workers, on_meta=True))
             prompt = next(train.sample(1))  # to learn now whether the reward model's chat template refuses the rows
             frozen[-1].tokenizer.encode_for_reward(prompt.text, "Yes.", prompt.template_kwargs)
-        can_pack = workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
         for model in (*trained, *frozen, *passing):
             parallel.cast_frozen_layers(model, workers.compute_dtype)
-            model.packed = can_pack and not workers.flags.plain_kernels
+        for model in trained:
+            model.packed = _may_pack(model, workers) and _packing.enable(model.core)
+            model.longest_row = train.longest
 
         shards = workers.count if workers.flags.fsdp else 1
         training = parallel.training_bytes(trained, train.largest(trained[0].packed), shards)
@@ -110,6 +111,13 @@ class Plan:
             if self.least_bytes(flags, train, workers) <= parallel.USABLE * free:
                 return f"It would fit with: {' '.join(words)}. On several GPUs, --fsdp helps too."
         return "Take a smaller model, lower --max-length, or shard it over more GPUs with --fsdp."
+
+
+def _may_pack(model: Model, workers: Workers) -> bool:
+    """False where packing is ruled out before its check, which needs real weights."""
+    is_encoder = not model.core.can_generate() and not hasattr(model.core, "score")
+    has_kernel = workers.device.type == "cpu" or has_flash_attention(workers.device, workers.compute_dtype)
+    return has_kernel and not is_encoder and not workers.flags.plain_kernels
 
 
 def _weight_bytes(models: list[Model]) -> float:

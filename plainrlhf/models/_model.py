@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from plainrlhf import parallel
 from plainrlhf.data import Tokenizer
-from plainrlhf.models import _families, _head, _packing
+from plainrlhf.models import _activations, _families, _head, _packing
+from plainrlhf.models._activations import Activations
 from plainrlhf.models._fast_path_checks import Probe
-from plainrlhf.models._loading import Loaded
+from plainrlhf.models._loading import Reloadable
 from plainrlhf.models._packing import send
 from plainrlhf.records import Batch
 
@@ -29,13 +30,17 @@ _BYTES_PER_CHUNK = 2**30
 class Model(parallel.TunableModel):
     """`.hf` is the transformers or peft model. It takes the plain paths until `workers.prepare` tries the fast ones."""
 
-    def __init__(self, loaded: Loaded, tokenizer: Tokenizer, workers: parallel.Workers) -> None:
+    def __init__(self, loaded: Reloadable, tokenizer: Tokenizer, workers: parallel.Workers) -> None:
         super().__init__()
         self.hf = loaded.hf
         self.origin = loaded.origin
         self.tokenizer = tokenizer
         self.compute_dtype = workers.compute_dtype
         self.will_be_sharded = workers.flags.fsdp
+        self.device_type = workers.device.type  # where the model will compute, even if it is on the meta device now
+        self.longest_row = tokenizer.max_length  # in tokens, until a run says how long its own rows are
+        load_on_meta = loaded.load_on_meta
+        self.build_on_meta = lambda: Model(load_on_meta(), tokenizer, workers)  # `frozen_copy` shares a lambda
         self.packed = False  # True once packing has passed its check
         self.is_compiled = False
         self.compiles_decoding = False
@@ -76,6 +81,7 @@ class Model(parallel.TunableModel):
         return [layer for layer in self.modules() if type(layer).__name__ in kinds]
 
     def choose_paths(self, workers: parallel.Workers, workload: parallel.Workload) -> None:
+        self.longest_row = workload.longest_row or self.longest_row
         was_training = self.hf.training
         probe = Probe(self, workers, workload)
         self.hf.eval()
@@ -152,25 +158,43 @@ class Model(parallel.TunableModel):
     def free_memory(self) -> float:
         return parallel.free_memory(self.core.device)
 
-    def pass_bytes(self, tokens: int, has_copies: bool) -> float:
-        """An estimate of what a forward and backward pass holds. Under autocast it `has_copies` of trained weights."""
-        size = self.compute_dtype.itemsize
-        copies = size * self._trained_count if has_copies and size < 4 else 0
-        logits = 0
-        if self.core.get_output_embeddings() is not None:
-            logits = min(_BYTES_PER_LOGIT * tokens * self.vocabulary_size, _BYTES_PER_CHUNK)
-        of_a_layer = tokens * self.layer_bytes_per_token()
-        layers = self._size("num_hidden_layers")
-        kept = layers * of_a_layer
-        in_backward = 0.5 * of_a_layer
+    @functools.cached_property
+    def activations(self) -> Activations:
+        """What autograd saves on the paths that the model has chosen."""
+        return _activations.count(self)
+
+    @property
+    def knows_activations(self) -> bool:
+        return self.activations != Activations()
+
+    def pass_bytes(self, tokens: int) -> float:
+        """An estimate of what a forward and backward pass holds."""
+        whole, layer, checkpoints = self.activations
+        row_length = min(tokens, self.longest_row)
+        of_a_layer = layer.of_tokens(tokens, row_length)
+        kept = whole.of_tokens(tokens, row_length)
+        copies = whole.fixed
+        in_backward = 0.5 * of_a_layer  # the gradients of the layer's activations
         if self.core.is_activation_checkpointing:
-            kept = tokens * 4 * self._size("hidden_size") * (layers + 2)
+            kept = checkpoints.of_tokens(tokens, row_length)
+            copies = min(copies, self._cached_copies_bytes + layer.fixed)
             in_backward += of_a_layer
+        logits = 0
+        if (head := self.core.get_output_embeddings()) is not None:
+            logits = min(_BYTES_PER_LOGIT * tokens * self.vocabulary_size, _BYTES_PER_CHUNK)
+            if self._has_copies and head.weight.dtype == torch.float32:
+                copies += self.compute_dtype.itemsize * head.weight.numel()
         return copies + self.largest_gradient_bytes() + kept + max(logits, in_backward)
 
+    @property
+    def _has_copies(self) -> bool:
+        """True if autocast has to copy fp32 weights. FSDP gathers them in the compute dtype."""
+        return self.compute_dtype != torch.float32 and not self.will_be_sharded
+
     @functools.cached_property
-    def _trained_count(self) -> int:
-        return parallel.count_trained([self])
+    def _cached_copies_bytes(self) -> int:
+        """Autocast caches its copies of the trained weights, even in a checkpointed layer."""
+        return self.compute_dtype.itemsize * parallel.count_trained([self]) if self._has_copies else 0
 
     def largest_gradient_bytes(self) -> int:
         """A backward pass holds a second whole gradient of the embeddings, before it adds that to the first."""
@@ -178,20 +202,8 @@ class Model(parallel.TunableModel):
         return 4 * weight.numel() if weight.requires_grad else 0
 
     def layer_bytes_per_token(self) -> int:
-        """The activations that one layer keeps for the backward pass, in bytes a token."""
-        hidden = self._size("hidden_size")
-        queries = self._size("num_attention_heads") * self._head_size()
-        keys = self._size("num_key_value_heads") * self._head_size() or queries
-        if not self.packed:  # transformers copies the keys for each head that shares them
-            keys = queries
-        mlp = self._size("intermediate_size") or 4 * hidden
-        expert = self._size("moe_intermediate_size") or self._size("intermediate_size")
-        mlp = max(mlp, self._size("num_experts_per_tok") * expert)
-        in_norms = 2 * 4 * hidden  # in fp32
-        if not hasattr(self.hf, "peft_config"):  # the norms' own weights are trained, which doubles what they keep
-            in_norms *= 2
-        inputs = (5 if self.compute_dtype.itemsize < 4 else 2) * hidden  # autocast copies one for each projection
-        return in_norms + self.compute_dtype.itemsize * (inputs + 2 * queries + 2 * keys + 4 * mlp)
+        """The activations of the largest layer, in bytes a token."""
+        return round(self.activations.largest_layer.per_token)
 
     def cache_bytes_per_token(self) -> int:
         heads = self._size("num_key_value_heads") or self._size("num_attention_heads")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import transformers
@@ -10,6 +12,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from plainrlhf.models._drawing import Sampled, Sampling
 from plainrlhf.models._model import Model
+
+
+class _Cache(transformers.DynamicCache):
+    """Under autocast, RoPE leaves the keys in fp32. Cached so, all of them would be cast again for each new token."""
+
+    def __init__(self, policy: Model) -> None:
+        super().__init__(config=policy.core.config)
+        self._compute_dtype = policy.compute_dtype
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        dtype = self._compute_dtype
+        return super().update(key_states.to(dtype), value_states.to(dtype), *args, **options)
 
 
 def generate(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: Sampling, at_once: int) -> Sampled:
@@ -26,7 +40,7 @@ def _together(policy: Model, prompts: list[list[int]], draws: Tensor, sampling: 
     ids = pad_sequence(list(map(torch.tensor, distinct)), True, padding_value=-1, padding_side="left").to(device)
     mask = ids >= 0
     ids = ids.clamp(min=0)
-    cache = transformers.DynamicCache(config=policy.core.config)
+    cache = _Cache(policy)
     stop_ids = torch.tensor(policy.tokenizer.stop_ids, device=device)
     draws = draws.to(device)
     sampled = Sampled(torch.full(draws.shape, -1, device=device), torch.zeros_like(draws))

@@ -13,6 +13,7 @@ from plainrlhf.parallel._tunable import TunableModel
 
 USABLE = 0.9  # of the free memory: the rest is for fragmentation and the libraries' workspaces
 _MOST_TOKENS = 2**16  # a longer pass is no faster
+_CAUTIOUS_TOKENS = 1024  # for a model whose activations could not be counted
 
 
 def free_memory(device: torch.device) -> float:
@@ -33,12 +34,14 @@ def training_bytes(models: Sequence[Any], tokens: int, shards: int) -> float:
     """The memory that training these models takes beside their weights, with passes of so many tokens."""
     gradients_and_adam = 12 * count_trained(models) / shards
     ours = [model for model in models if isinstance(model, TunableModel)]
-    return gradients_and_adam + sum(model.pass_bytes(tokens, has_copies=shards == 1) for model in ours)
+    return gradients_and_adam + sum(model.pass_bytes(tokens) for model in ours)
 
 
 def tokens_that_fit(free: float, models: Sequence[Any], shards: int) -> int:
     """The most tokens that a pass through these models can hold. A longer row still gets a pass of its own."""
-    sizes = range(1, _MOST_TOKENS + 1)
+    is_known = all(model.knows_activations for model in models if isinstance(model, TunableModel))
+    most = _MOST_TOKENS if is_known else _CAUTIOUS_TOKENS
+    sizes = range(1, most + 1)
     return max(bisect.bisect_right(sizes, USABLE * free, key=lambda size: training_bytes(models, size, shards)), 1)
 
 

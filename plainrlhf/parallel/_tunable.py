@@ -11,6 +11,7 @@ class Workload(NamedTuple):
 
     tokens: float = 0.0  # that go through the trained model
     decode_steps: int = 0  # of the sampler
+    longest_row: int | None = None  # in tokens
 
 
 class TunableModel(nn.Module, abc.ABC):
@@ -33,6 +34,11 @@ class TunableModel(nn.Module, abc.ABC):
     def layers(self) -> list[nn.Module]:
         """The transformer's blocks, which are sharded and compiled one by one."""
 
+    @property
     @abc.abstractmethod
-    def pass_bytes(self, tokens: int, has_copies: bool) -> float:
+    def knows_activations(self) -> bool:
+        """False if the activations could not be counted, so that `pass_bytes` leaves them out."""
+
+    @abc.abstractmethod
+    def pass_bytes(self, tokens: int) -> float:
         """An estimate of the memory that a forward and a backward pass over so many tokens hold."""
