@@ -10,6 +10,7 @@ import kit
 import pytest
 import torch
 from manual import PAGES, PATHS, blocks
+from running import torchrun
 
 import common
 from plainrlhf import cli, console, parallel
@@ -115,3 +116,15 @@ def test_the_manual_gives_each_rows_own_states_and_attention():
     alone = stock(torch.tensor([[5, 6, 6]]), output_hidden_states=True, output_attentions=True)
     torch.testing.assert_close(names["states"][1, :3], alone.hidden_states[-1][0])
     torch.testing.assert_close(names["attention"][1, :, :3, :3], alone.attentions[-1][0])
+
+
+def test_a_sharded_checkpoint_resumes_on_another_number_of_processes():
+    flags = {"model": kit.tiny(), "dataset": kit.write_rows(kit.PAIRS[:16]), "batch_size": 4, "save_every": 2}
+    flags |= {"learning_rate": 1e-3, "lr_schedule": "constant"}
+    sharded = torchrun([("sft", flags | {"max_steps": 2, "fsdp": True, "output_dir": "resumed"})])
+    assert sharded.returncode == 0, sharded.stderr
+    with kit.gradients() as updates:
+        resumed = kit.train("sft", max_steps=4, resume=True, output_dir="resumed", **flags)
+    straight = kit.train("sft", max_steps=4, output_dir="straight", **flags)
+    assert len(updates) == 2
+    assert [line["loss"] for line in resumed] == pytest.approx([line["loss"] for line in straight], abs=1e-4)
