@@ -387,16 +387,19 @@ def main(config: Config) -> None:
             # 1 and 2. Sample and score, turn by turn.
             openings = environments.reset(rows, config.group_size)
             episodes = play(learner, environments, openings, train.max_length, config)
+            run.end_stage("play")
             log_episodes(episodes, rows, run.flags.num_samples, tokenizer, run)
 
             scores = torch.tensor([episode.score if episode.turns else math.nan for episode in episodes])
             if scores.isfinite().any():
                 # 3. Advantages. All tokens that the model wrote in an episode, in any turn, get the same advantage.
                 experience = estimate_advantages(learner, episodes, scores, config)
+                run.end_stage("advantages")
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
                 optimizer.zero_grad()  # frees the gradients' memory for sampling
+                run.end_stage("update")
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)
@@ -404,7 +407,8 @@ def main(config: Config) -> None:
             else:
                 run.skip_update("no episode had room for a turn")
 
-            # 5. Evaluate.
+            # 5. Log and evaluate.
+            run.log_speed(tokens=sum(episode.tokens.size for episode in episodes))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(learner, environments, held_out, config, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

@@ -175,6 +175,7 @@ def main(config: Config) -> None:
             # 1. Sample.
             optimizer.zero_grad()  # frees the gradients' memory for sampling
             sequences = answer(student, rows, config, workers, run.server)
+            run.end_stage("sample")
 
             # 2. The loss and its gradient, a micro-batch at a time.
             tokens = sum(sum(sequence.scored) for sequence in sequences)
@@ -194,9 +195,11 @@ def main(config: Config) -> None:
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
+            run.end_stage("update")  # with the loss and its gradient
 
             # 4. Log and evaluate.
             run.log({"loss": results["loss"].sum(), "grad_norm": grad_norm} | describe(sequences, tokenizer))
+            run.log_speed(tokens=sum(sequence.size for sequence in sequences))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(student, teacher, list(held_out), config, workers, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

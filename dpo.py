@@ -290,9 +290,7 @@ def main(config: Config) -> None:
                     split.keep(**results)
 
             # 2. Update.
-            run.log(
-                models.balance_routers(policy, workers, common.collate_pairs(pairs))
-            )  # only MoE models have this loss
+            run.log(models.balance_routers(policy, workers, common.collate_pairs(pairs)))  # only for MoE models
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
@@ -301,6 +299,7 @@ def main(config: Config) -> None:
             results = split.gather()
             run.log(results | {"grad_norm": grad_norm})
             warn_of_drift(results["chosen_drift"], run)
+            run.log_speed(tokens=sum(pair.chosen.size + pair.rejected.size for pair in pairs))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(policy, list(held_out), config, workers, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

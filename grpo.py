@@ -447,9 +447,11 @@ def main(config: Config) -> None:
                 server=learner.server,
             )
             responses = [episode.answer for episode in episodes]
+            run.end_stage("sample")
 
             # 2. Score.
             scores, score_metrics = score(rewards, prompts, responses, config, run.progress)
+            run.end_stage("score")
             run.log(score_metrics)
             if score_metrics["ended"].float().mean() < 0.5:
                 run.warn_once(_CUT_OFF)
@@ -461,16 +463,19 @@ def main(config: Config) -> None:
             else:
                 # 3. Advantages. All tokens of a response get the same advantage.
                 experience = estimate_advantages(learner, common.collate(episodes), scores, config)
+                run.end_stage("advantages")
 
                 # 4. Update.
                 metrics = optimize(learner, experience, config)
                 optimizer.zero_grad()  # frees the gradients' memory for sampling
+                run.end_stage("update")
                 metrics["equal_groups"] = equal_groups(scores, config)
                 if metrics["equal_groups"] >= 0.9:
                     run.warn_once(_EQUAL_GROUPS)
                 run.log(metrics)
 
-            # 5. Evaluate.
+            # 5. Log and evaluate.
+            run.log_speed(tokens=sum(episode.size for episode in episodes))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(learner, rewards, list(held_out), config, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

@@ -225,6 +225,7 @@ def main(config: Config) -> None:
 
             # 4. Log and evaluate.
             run.log(split.gather() | {"kl": point, "grad_norm": grad_norm})
+            run.log_speed(tokens=sum(example.size for example in examples))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(policy, shuffled(held_out), train.max_length, config, workers, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

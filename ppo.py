@@ -461,9 +461,11 @@ def main(config: Config) -> None:
                 server=learner.server,
             )
             responses = [episode.answer for episode in episodes]
+            run.end_stage("sample")
 
             # 2. Score.
             scores, score_metrics = score(rewards, prompts, responses, config, run.progress)
+            run.end_stage("score")
             run.log(score_metrics)
             run.log_samples(rewards.samples(prompts, responses, scores, run.flags.num_samples), show=1)
 
@@ -477,15 +479,18 @@ def main(config: Config) -> None:
                 run.state["score_level"] = learner.score_level
                 kl_coef = run.state.get("kl_coef", config.kl_coef)
                 experience, metrics = estimate_advantages(learner, batch, scores[rows], kl_coef, config)
+                run.end_stage("advantages")
 
                 # 4. Update.
                 metrics |= optimize(learner, experience, config)
                 optimizer.zero_grad()  # frees the gradients' memory for sampling
+                run.end_stage("update")
                 if config.kl_target:
                     run.state["kl_coef"] = adapt_kl_coef(kl_coef, metrics["kl"], config.kl_target)
                 run.log(metrics)
 
-            # 5. Evaluate.
+            # 5. Log and evaluate.
+            run.log_speed(tokens=sum(episode.size for episode in episodes))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(learner, rewards, list(held_out), config, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

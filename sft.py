@@ -117,15 +117,14 @@ def main(config: Config) -> None:
                     split.keep(loss=loss)
 
             # 2. Update.
-            run.log(
-                models.balance_routers(policy, workers, common.collate(sequences))
-            )  # only MoE models have this loss
+            run.log(models.balance_routers(policy, workers, common.collate(sequences)))  # only for MoE models
             grad_norm = workers.clip_grad_norm(optimizer, config.max_grad_norm)
             if math.isfinite(grad_norm):
                 optimizer.step()
 
             # 3. Log and evaluate.
             run.log({"loss": split.gather()["loss"].sum(), "tokens": tokens, "grad_norm": grad_norm})
+            run.log_speed(tokens=sum(sequence.size for sequence in sequences))
             for held_out in run.evaluations():  # none, unless one is due
                 evaluate(policy, list(held_out), workers, run)
             run.end_step()  # writes the log, and a checkpoint if one is due

@@ -379,12 +379,17 @@ class Run:
 
     def start_clock(self, total_steps: int) -> None:
         self.total_steps = total_steps
-        self.started = time.perf_counter()
+        self.started = self.last_logged = time.perf_counter()
+
+    def speed(self, tokens: int) -> dict[str, float]:
+        """A step's speed. It is timed from the log's last line, and so leaves out any evaluation before the step."""
+        return {"tokens_per_second": tokens / (time.perf_counter() - self.last_logged)}
 
     def log(self, step: int, metrics: dict[str, float], prefix: str = "") -> None:
         if not self.is_main:
             return
-        seconds = time.perf_counter() - self.started
+        self.last_logged = time.perf_counter()
+        seconds = self.last_logged - self.started
         metrics = {prefix + name: value for name, value in metrics.items()}
         shown = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
         say(f"step {step}/{self.total_steps}  {seconds:.0f} s  {shown}")

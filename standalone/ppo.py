@@ -621,7 +621,8 @@ def main(config: Config) -> None:
         # 4. Update.
         losses = update(models, optimizer, experience, shuffler, config)
 
-        run.log(step, summarize(experience, scores, stop_ids) | losses)
+        tokens = sum(episode.size for episode in episodes)
+        run.log(step, summarize(experience, scores, stop_ids) | losses | run.speed(tokens))
         if held_out and common.is_due(step, config.eval_every, len(batches)):
             run.log(step, evaluate(models, reward, held_out, config), prefix="eval/")
 

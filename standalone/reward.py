@@ -205,7 +205,8 @@ def main(config: Config) -> None:
         optimizer.step()
 
         # 3. Log and evaluate.
-        run.log(step, common.mean_metrics(results, len(pairs)) | {"grad_norm": grad_norm})
+        tokens = sum(len(pair.chosen) + len(pair.rejected) for pair in pairs)
+        run.log(step, common.mean_metrics(results, len(pairs)) | {"grad_norm": grad_norm} | run.speed(tokens))
         if held_out and common.is_due(step, config.eval_every, len(batches)):
             run.log(step, evaluate(model, held_out, config, accelerator), prefix="eval/")
 

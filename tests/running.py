@@ -39,12 +39,15 @@ def stopped_in_step(step, number, script, **flags):
     return in_child(action)
 
 
+def without_times(line):
+    """The line with its timings' keys, and without their values."""
+    return line | {key: None for key in line if key.endswith(("seconds", "per_second"))}
+
+
 def assert_same_run(one, other):
     assert kit.same_weights(one, other)
     for name in ("metrics.jsonl", "samples.jsonl"):
-        first, second = (
-            [row | {"seconds": 0, "send_seconds": 0} for row in kit.read_rows(f"{run}/{name}")] for run in (one, other)
-        )
+        first, second = ([*map(without_times, kit.read_rows(f"{run}/{name}"))] for run in (one, other))
         assert first == second
 
 

@@ -8,6 +8,7 @@ The script owns the loop, and each call does what its name says:
         for step, rows in run.batches():
             ...
             run.log(metrics)                     # adds to this step's line
+            run.log_speed(tokens)                # adds tokens_per_second
             for held_out in run.evaluations():   # none, unless one is due
                 ...
             run.end_step()                       # writes the line, and a checkpoint if one is due

@@ -8,6 +8,7 @@ from plainrlhf.runtime import _log, _safe_writes
 from plainrlhf.runtime._overwriting import Json
 
 ADAPTER = "adapter"  # the folder of a merged model's adapter
+_TIMINGS = ("seconds", "per_second")  # the endings of the log's keys for a time or a speed
 
 
 def is_inside_a_run(model: Path) -> bool:
@@ -73,8 +74,9 @@ def model_in(name: str) -> str:
 
 
 def metrics_of(model: str) -> list[Json]:
-    """The lines of its run's metrics.jsonl, if it has one."""
-    return _log.read_metrics(run_folder_of(model))
+    """The lines of its run's metrics.jsonl, if it has one, without the timings, which differ between equal runs."""
+    lines = _log.read_metrics(run_folder_of(model))
+    return [{key: value for key, value in line.items() if not key.endswith(_TIMINGS)} for line in lines]
 
 
 def record_of(model: str) -> Json | None:

@@ -6,12 +6,20 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plainrlhf.runtime import _batches, _training_state
 from plainrlhf.runtime._health import Skips
 from plainrlhf.runtime._overwriting import Json
 from plainrlhf.runtime._safe_writes import Checkpoint
+
+
+def _now() -> float:
+    """The time, once a GPU has done the work that is queued for it. A call that queues work returns at once."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 class Clock:
@@ -22,12 +30,17 @@ class Clock:
         self._started: float | None = None
 
     def start(self) -> None:
-        self._started = time.perf_counter()
+        self._started = _now()
 
     def stop(self) -> None:
-        if self._started is not None:
-            self.seconds += time.perf_counter() - self._started
-            self._started = None
+        self.seconds = self.read()
+        self._started = None
+
+    def read(self) -> float:
+        """The seconds so far, also while the clock runs."""
+        if self._started is None:
+            return self.seconds
+        return self.seconds + _now() - self._started
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -59,6 +72,8 @@ class Progress:
             self.at = Position(saved["step"], state, saved.get("drawn", 0), saved.get("streamed"))
             self.clock = Clock(saved["seconds"])
             self.skips = Skips(**saved.get("skips", {}))
+        self.step_began = self.clock.seconds  # these two are readings of the clock
+        self.stage_began = self.clock.seconds
 
     def packed(self, tensors: dict[str, Tensor]) -> Json:
         state = _training_state.pack(self.at.state, "run.state", tensors)
@@ -67,6 +82,7 @@ class Progress:
     def begin_step(self, streamed_rows: list[object] | None) -> None:
         self._before_step = dataclasses.replace(self.at, state=dict(self.at.state))
         self.at.step += 1
+        self.step_began = self.stage_began = self.clock.seconds
         self.clock.start()
         if streamed_rows is not None and self.at.streamed is not None:
             self.at.streamed = _batches.fingerprint(self.at.streamed, streamed_rows)

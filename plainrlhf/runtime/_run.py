@@ -308,6 +308,17 @@ class TrainingRun:
         """Add to this step's line. A tensor stands for its mean, and a key that comes again is averaged."""
         self._log.add(metrics)
 
+    def end_stage(self, name: str) -> None:
+        """Log as NAME_seconds the time since the step's last stage ended, or else since the step began."""
+        now = self._progress.clock.read()
+        self.log({f"{name}_seconds": now - self._progress.stage_began})
+        self._progress.stage_began = now
+
+    def log_speed(self, tokens: int) -> None:
+        """Log as tokens_per_second the whole batch's `tokens`, over the time that this step has taken so far."""
+        seconds = self._progress.clock.read() - self._progress.step_began
+        self.log({"tokens_per_second": tokens / seconds})
+
     def log_samples(self, samples: list[dict[str, Any]], show: int = 3) -> None:
         """Add to samples.jsonl, and print the first few."""
         self._log.add_samples(self.step, samples, show)

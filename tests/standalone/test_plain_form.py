@@ -86,6 +86,7 @@ def test_a_script_and_common_run_alone_in_a_folder_in_bf16_with_wandb(script):
     lines = kit.read_rows("run/metrics.jsonl")
     assert [line["step"] for line in lines if any(name.startswith("eval/") for name in line)] == [0, 2]
     assert all(math.isfinite(value) for line in lines for value in line.values())
+    assert [line["step"] for line in lines if line.get("tokens_per_second", 0) > 0] == [1, 2]
     assert {weight.dtype for weight in kit.weights("run").values()} == {torch.float32}
     if script == "dpo":
         assert lines[1]["loss"] == pytest.approx(math.log(2))
