@@ -132,11 +132,14 @@ def _cut(path: Path, size: int) -> None:
             file.write(whole)
 
 
-def read_metrics(folder: Path) -> list[Json]:
-    """The lines of metrics.jsonl, without any that are cut or damaged."""
+def read_metrics(folder: Path, start: int = 0) -> tuple[list[Json], int]:
+    """The lines of metrics.jsonl from byte `start` on, without any that are cut or damaged, and where they end."""
     if not (folder / _METRICS).exists():
-        return []
-    return list(filter(None, map(_parsed, (folder / _METRICS).read_bytes().splitlines())))
+        return [], start
+    with (folder / _METRICS).open("rb") as file:
+        file.seek(start)
+        lines = list(filter(None, map(_parsed, file)))
+        return lines, file.tell()
 
 
 def _parsed(line: bytes) -> Json | None:

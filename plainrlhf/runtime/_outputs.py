@@ -39,6 +39,7 @@ class Outputs:
         self._rows = rows
         self._folder = folder
         self._path = folder.path
+        self._history = _curves.History(folder.path)
         self._flags = flags
         self._workers = workers
         self._is_adapter = hasattr(model.hf, "peft_config")
@@ -113,7 +114,7 @@ class Outputs:
         written = self._folder.record["written"]
         with _optional("the curves"):
             _overwriting.clear(self._path, "curves.png", written)
-            _curves.draw(self._path)
+            _curves.draw(self._history)
             if drawn := _overwriting.checksums(self._path, ["curves.png"]):
                 self._folder.write_record(written=written | drawn)
 

@@ -75,7 +75,7 @@ def model_in(name: str) -> str:
 
 def metrics_of(model: str) -> list[Json]:
     """The lines of its run's metrics.jsonl, if it has one, without the timings, which differ between equal runs."""
-    lines = _log.read_metrics(run_folder_of(model))
+    lines, _ = _log.read_metrics(run_folder_of(model))
     return [{key: value for key, value in line.items() if not key.endswith(_TIMINGS)} for line in lines]
 
 
