@@ -53,7 +53,8 @@ def _mapped(tensor: Tensor, folder: Path) -> Tensor:
 def write_model(model: models.Model, weights: dict[str, Tensor] | None, folder: Path, save: Save) -> None:
     """Write a model or an adapter through `save`. `weights` stand in for the model's own, which may be sharded."""
     trained = {name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad}
-    if not all((weights or trained)[name].isfinite().all() for name in trained):
+    # A sum is finite only if all its terms are, and it is much faster than a test of each term.
+    if not all((weights or trained)[name].sum(dtype=torch.float32).isfinite() for name in trained):
         raise UserError("The weights are no longer finite, so they were not saved. Lower --learning-rate.")
     is_adapter = hasattr(model.hf, "peft_config")
     if is_adapter and isinstance(model, models.Policy):  # peft does not save the generation config, with the stop ids

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import re
 import signal
@@ -12,8 +13,10 @@ import fake_vllm
 import kit
 import pytest
 import safetensors.torch
+import torch
 import transformers
 from running import in_child, stopped_in_step
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import grpo
 from plainrlhf import console, models, runtime
@@ -108,3 +111,13 @@ def test_a_server_gets_a_tied_head_once(monkeypatch):
     with fake_vllm.serving(kit.tiny("qwen2")) as server, pytest.raises(SystemExit):
         kit.train("grpo", model=kit.tiny("qwen2"), precision="bf16", vllm_url=server.url)
     assert safetensors.torch.load_file("sent/model.safetensors").keys() == kit.weights(kit.tiny("qwen2")).keys()
+
+
+@pytest.mark.parametrize("values", [[math.nan], [math.inf], [math.inf, -math.inf]])
+def test_weights_that_are_not_finite_are_not_saved(values):
+    def spoil(optimizer, *unused):
+        optimizer.param_groups[0]["params"][-1].data.view(-1)[: len(values)] = torch.tensor(values)
+
+    with register_optimizer_step_post_hook(spoil), pytest.raises(UserError, match="no longer finite"):
+        kit.train("sft", max_steps=1)
+    assert not list(Path("run").rglob("*.safetensors"))
