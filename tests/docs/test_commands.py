@@ -133,6 +133,8 @@ def finished(monkeypatch):
         return datasets.Dataset.from_list(rows) if "/" in name else real(name, *arguments, **options)
 
     monkeypatch.setattr(console, "parse", parse_short)
+    # A random model earns no reward in one short step, which would end a real run with an error.
+    monkeypatch.setattr("plainrlhf.runtime._health.Skips.had_no_gradient", lambda *unused: False)
     monkeypatch.setattr(subprocess, "run", run_here)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(sys, "argv", ["python"])
