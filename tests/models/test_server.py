@@ -306,7 +306,7 @@ def test_the_command_follows_the_run():
     config = Path("adapter/adapter_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rank_pattern": {"q_proj": 200}}))
     assert "--max-lora-rank 256 " in command("adapter") and "--quantization" not in command("adapter")
-    Path("adapter", models.BASE_FILE).write_text(json.dumps({"load_in_4bit": True}))
+    Path("adapter/base_weights.json").write_text(json.dumps({"load_in_4bit": True}))
     assert "--quantization bitsandbytes" in command("adapter")
 
 
