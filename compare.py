@@ -559,6 +559,15 @@ def side_by_side(prompts: list[Prompt], answers_of: list[tuple[str, Answers]]) -
     return sorted(rows, key=SideBySide.difference, reverse=True)
 
 
+def print_answers(rows: list[SideBySide]) -> None:
+    """Print each prompt, and under it each model's answer. Of a long text, only a part is printed."""
+    if rows and len(rows[0].answers) > 1:
+        console.say("\nThe answers that differ most:")
+    for row in rows:
+        console.say(f"\n{row.prompt[-200:]!r}")
+        console.say(console.aligned([[f"  {name}:", repr(text[:240])] for name, text, _ in row.answers]))
+
+
 def describe(source: data.Flags, prompts: int, pairs: int, config: Config) -> str:
     """A few sentences for the top of the report, on the data and on how the answers were sampled."""
     text = ", ".join(source.eval_dataset or source.datasets) or "The examples"
@@ -591,17 +600,14 @@ def scores_by_prompt(prompts: list[Prompt], answers_of: list[tuple[str, Answers]
 def write_report(
     compared: list[Compared], rows: Rows, pair_count: int, folder: runtime.ReportFolder, config: Config
 ) -> None:
-    """Print a few answers, the tables and the verdicts, and write the report's files."""
+    """Print the tables, the verdicts and a few answers, and write the report's files."""
     results = [without_nan(model.figures) for model in compared]
     answers_of = [(model.name, model.answers) for model in compared if model.answers]
     baseline = next((figures for figures in results if "length" in figures), results[0])  # the first that answered
     sentences = verdicts(results, baseline, config)
-    shown = side_by_side(rows.prompts, answers_of)
-    for row in shown[:3]:
-        console.say(f"\n{row.prompt[-200:]!r}")
-        for name, text, _ in row.answers:
-            console.say(f"  {name}: {text[:240]!r}")
     console.say("\n" + "\n\n".join([*map(console.aligned, report.tables(results)), "\n".join(sentences)]))
+    shown = side_by_side(rows.prompts, answers_of)
+    print_answers(shown[:3])
 
     setting = describe(rows.source, len(rows.prompts), pair_count, config)
     logs = [runtime.metrics_of(model.flags.model) for model in compared]
