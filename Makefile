@@ -2,16 +2,17 @@ PYTHON ?= python3
 # The tested release. Override it as in: make demo TORCH='torch --index-url URL'
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+NEWEST := .venv-newest
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DRAWN := runs/figures-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo recipe frontier test test-real test-vllm test-gpu lint bench bench-gpu figures figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe figure-frontier
+.PHONY: demo recipe frontier test test-newest test-real test-vllm test-gpu lint bench bench-gpu figures figure-demo figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe figure-frontier
 
 demo: .venv/installed
-	$(BIN)/python dpo.py --learning-rate 1e-4 --num-samples 0 --save-every 0 --output-dir $(DEMO)
-	$(BIN)/python compare.py --model HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO) --dataset examples/pairs_test.jsonl \
+	$(BIN)/python dpo.py --config examples/demo.toml --output-dir $(DEMO)
+	$(BIN)/python compare.py --model HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO) --dataset examples/demo_test.jsonl \
 		--reward-model distilbert/distilbert-base-uncased-finetuned-sst-2-english --reward-label POSITIVE \
-		--max-new-tokens 24 --output-dir $(DEMO)/report
+		--temperature 0 --max-new-tokens 32 --output-dir $(DEMO)/report
 
 recipe: .venv/installed
 	$(BIN)/python examples/recipe.py
@@ -22,6 +23,13 @@ frontier: .venv/installed
 
 test: .venv/installed-dev
 	PYTHONUTF8=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+
+# The suite on the newest release of every library, torch included. On Linux that is a CUDA build of several GB.
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install -q --upgrade uv
+	sed 's/==[^ ]*//' requirements-dev.txt | $(NEWEST)/bin/uv pip install --python $(NEWEST) --upgrade --compile-bytecode -r -
+	PYTHONUTF8=1 $(NEWEST)/bin/pytest -q -n 2 --dist loadgroup
 
 # These download small trained models.
 test-real: .venv/installed-dev
@@ -49,7 +57,10 @@ bench: .venv/installed-dev .venv-trl-1.12/installed
 bench-gpu: .venv/installed-dev .venv-trl-1.12/installed
 	$(BIN)/python benchmarks/gpu.py $(if $(PAIRS),--pairs $(PAIRS)) --ppo-peer .venv-trl-1.12/bin/python $(FLAGS)
 
-figures: figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe
+figures: figure-demo figure-answer-key figure-results figure-hacking figure-ppo figure-examples figure-recipe
+
+figure-demo: demo
+	$(BIN)/python examples/demo_picture.py $(DEMO)/report docs/figures/demo.png
 
 figure-answer-key: .venv/installed
 	$(BIN)/python examples/answer_key.py grpo.py --output-dir $(DRAWN)/key
@@ -86,14 +97,18 @@ figure-recipe: .venv/installed
 	$(BIN)/python examples/recipe.py --output-dir $(DRAWN)
 	for stage in sft reward dpo; do cp $(DRAWN)/$$stage/curves.png docs/figures/$$stage.png; done
 
+# pip would compile every module of every library, which is slow. Python compiles the few that a run imports.
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -r requirements.txt math-verify
+	$(BIN)/pip install -q --no-compile $(TORCH)
+	$(BIN)/pip install -q --no-compile -r requirements.txt math-verify
 	touch $@
 
+# The tests start many processes, which would each compile torch anew where PYTHONDONTWRITEBYTECODE is set.
+# A library may hold files for another version of Python, which fail to compile and are never imported.
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 .venv-vllm/installed:
