@@ -40,8 +40,7 @@ def stopped_in_step(step, number, script, **flags):
 
 
 def without_times(line):
-    """The line with its timings' keys, and without their values."""
-    return line | {key: None for key in line if key.endswith(("seconds", "per_second"))}
+    return {key: value for key, value in line.items() if not key.endswith(("seconds", "per_second"))}
 
 
 def assert_same_run(one, other):

@@ -135,8 +135,9 @@ class TrainingRun:
         sequences = steps * self._batches.size * max(samples_per_prompt, 1)
         tokens = sequences * self._plan.passes * train.longest
         if not samples_per_prompt:
-            return Workload(tokens)
-        return Workload(tokens, decode_steps=steps * (train.max_new_tokens or train.max_length))
+            return Workload(tokens, longest_row=train.max_length)
+        decode_steps = steps * (train.max_new_tokens or train.max_length)
+        return Workload(tokens, decode_steps, longest_row=train.max_length)
 
     @property
     def step(self) -> int:
