@@ -303,9 +303,9 @@ def definition(arm: Arm, key: str) -> dict[str, object]:
             parts["what they rank by"] = (record["algorithm"], per_token_loss)
     elif OF_SAMPLES.fullmatch(name):
         # The stock scripts' `score` functions all measure the same, so only an edited one counts as a difference.
-        code = list(map(ast.dump, code_behind(arm.script, "score")))
-        if name == "score" and code and code != list(map(ast.dump, code_behind(stock_script(arm), "score"))):
-            parts["the code that computes it"] = code
+        scorer = list(map(ast.dump, code_behind(arm.script, "score")))
+        if name == "score" and scorer and scorer != list(map(ast.dump, code_behind(stock_script(arm), "score"))):
+            parts["the code that computes it"] = scorer
     else:
         code = code_behind(arm.script, "evaluate")
         parts["the code that computes it"] = list(map(ast.dump, code))

@@ -99,7 +99,9 @@ def matmul_rate() -> float:
     """The best rate of a large matrix multiplication, in operations a second, by the fastest exact library."""
     cuda = torch.cuda.is_available()
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) if cuda else torch.randn(2048, 2048)
-    products = [torch.matmul, _onednn.linear] if takes_onednn() else [torch.matmul]
+    products: list[Callable[..., torch.Tensor]] = [torch.matmul]
+    if takes_onednn():
+        products.append(_onednn.linear)
     times = []
     for multiply in products * 20:
         start = time.perf_counter()

@@ -17,7 +17,7 @@ from plainrlhf.chat import Row, Turns
 from plainrlhf.console import StepError, UserError
 
 USER = {"role": "user", "content": "Hello"}
-UNREAD = ("deepseekv4", "lfm2", "olmo3_instruct")  # typed attributes, or Python's syntax
+UNREAD = ("deepseekv4", "lfm2", "minicpm5", "olmo3_instruct")  # typed attributes, or Python's syntax
 PLAIN_NAMES = [name for name in NAMES if not name.endswith("_training")]
 
 
