@@ -152,8 +152,8 @@ class Arm(NamedTuple):
         return {}
 
     def logged(self, seed: int) -> list[dict[str, Any]]:
-        """The lines of this seed's metrics.jsonl, with the times zeroed so that two runs can be compared."""
-        return [line | {"seconds": 0} for line in runtime.metrics_of(str(self.run_folder(seed)))]
+        """The lines of this seed's metrics.jsonl, without the timings, so that two runs can be compared."""
+        return runtime.metrics_of(str(self.run_folder(seed)))
 
     def log(self, seed: int) -> Path:
         return self.folder / f"seed-{seed}.log"

@@ -143,7 +143,7 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config)
+    config = runtime.with_earlier_defaults(config)  # a resumed run keeps the defaults that it started with
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     teacher_stops = models.check_teacher(config.teacher, config.weights, tokenizer)

@@ -108,12 +108,12 @@ def preference_loss(
     """The loss of each pair, from its answers' summed log-probs and their lengths. All are (B,)."""
     chosen_ratio = chosen - ref_chosen
     rejected_ratio = rejected - ref_rejected
-    if config.loss in ("sigmoid_norm", "ipo", "simpo"):  # these compare log-probs per token
+    if config.loss in ("sigmoid_norm", "ipo", "simpo"):  # these compare log-probs per token, as Tülu 3's DPO does
         chosen_ratio = chosen_ratio / chosen_length
         rejected_ratio = rejected_ratio / rejected_length
     logits = chosen_ratio - rejected_ratio
 
-    if config.loss in ("sigmoid", "sigmoid_norm"):  # DPO's eq. 7. Tülu 3 (arXiv 2411.15124) takes it per token
+    if config.loss in ("sigmoid", "sigmoid_norm"):  # eq. 7 of the DPO paper
         loss = sigmoid_loss(config.beta * logits, config.label_smoothing)
     elif config.loss == "simpo":  # Meng et al. 2024, eq. 6: the same with a margin, and with no reference
         loss = sigmoid_loss(config.beta * logits - config.simpo_gamma, config.label_smoothing)
@@ -258,7 +258,7 @@ def with_defaults(config: Config, train: data.Dataset) -> Config:
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config)
+    config = runtime.with_earlier_defaults(config)  # a resumed run keeps the defaults that it started with
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_pairs(config.source, tokenizer)

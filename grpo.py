@@ -121,7 +121,7 @@ class Config:
 
     @property
     def samples_itself(self) -> bool:
-        """True unless a server samples. The sampler's log-probs can then stand in for the policy's."""
+        """True if the policy draws the responses, and false if a vLLM server does."""
         return not self.server.vllm_url
 
     @property
@@ -397,7 +397,7 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config)
+    config = runtime.with_earlier_defaults(config)  # a resumed run keeps the defaults that it started with
     if config.group_size < 2 or config.batch_size % config.group_size:
         raise console.UserError(f"--group-size {config.group_size} must be 2 or more, and must divide --batch-size.")
     workers = parallel.Workers(config.compute)

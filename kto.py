@@ -182,7 +182,7 @@ def with_defaults(config: Config, train: data.Dataset) -> Config:
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config)
+    config = runtime.with_earlier_defaults(config)  # a resumed run keeps the defaults that it started with
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_labelled(config.source, tokenizer)

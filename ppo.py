@@ -121,7 +121,7 @@ class Config:
 
     @property
     def samples_itself(self) -> bool:
-        """True unless a server samples. The sampler's log-probs can then stand in for the policy's."""
+        """True if the policy draws the responses, and false if a vLLM server does."""
         return not self.server.vllm_url
 
 
@@ -333,7 +333,8 @@ def optimize(learner: Learner, old: Experience, config: Config) -> dict[str, flo
         for picked in torch.randperm(len(mask)).tensor_split(minibatch_count):
             minibatch = picked.tolist()
             optimizer.zero_grad()
-            token_shares = corrections * mask / mask[minibatch].sum()  # for a mean over the whole minibatch's tokens
+            # These shares make a mean over the whole minibatch's tokens, weighted by any correction for a server.
+            token_shares = corrections * mask / mask[minibatch].sum()
             split = workers.split(minibatch, old.batch[minibatch].sizes)
             for rows in split:
                 with split.retrying():  # in smaller micro-batches, if memory runs out
@@ -406,7 +407,7 @@ def evaluate(
 
 
 def main(config: Config) -> None:
-    config = runtime.with_earlier_defaults(config)
+    config = runtime.with_earlier_defaults(config)  # a resumed run keeps the defaults that it started with
     workers = parallel.Workers(config.compute)
     tokenizer = models.load_tokenizer(config.weights)
     train, evals = data.load_prompts(config.source, tokenizer, config.max_new_tokens)

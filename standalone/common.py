@@ -29,7 +29,7 @@ Chat = list[dict[str, str]]  # messages, each with a role and a content
 Row = dict[str, Any]
 Item = TypeVar("Item")
 
-ROOT_SCRIPT = "The script of the same name in plainrlhf's root handles more."
+ROOT_SCRIPT = "The script of the same name in plainrlhf's root handles more kinds of data, model and reward."
 
 
 def fail(message: str) -> NoReturn:
@@ -196,7 +196,10 @@ def is_a_chat(value: Any) -> bool:
 
 
 def fits(row: Row, columns: list[str], as_chats: bool) -> bool:
-    """Does the row hold strings, or chats? Two whole chats need no prompt, and a prompt needs one-message answers."""
+    """True if the row's columns all hold strings or, `as_chats`, all hold chats.
+
+    Chosen and rejected may be whole conversations with no prompt column. Beside a prompt, each must be one message.
+    """
     if not as_chats:
         return all(isinstance(row.get(column), str) for column in columns)
     answers = [row.get(column, []) for column in columns if column != "prompt"]

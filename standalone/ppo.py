@@ -417,7 +417,10 @@ def decode(models: Models, prompt: Prompt, response: list[int]) -> str | common.
 
 
 def check_template(tokenizer: PreTrainedTokenizerBase) -> None:
-    """`decode` would run reasoning and answer together if the template opens the one, or marks it by special tokens."""
+    """Refuse a chat template under which a reward could not tell the model's reasoning from its answer.
+
+    That happens if the opening <think> is in the prompt, or if `decode` drops the special tokens between the two.
+    """
     question = {"role": "user", "content": "Question"}
     answer = {"role": "assistant", "content": "Answer", "thinking": "Thought", "reasoning_content": "Thought"}
     prompt_text = tokenizer.apply_chat_template([question], add_generation_prompt=True, tokenize=False)

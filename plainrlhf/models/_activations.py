@@ -65,7 +65,8 @@ def _stand_in(model: Model) -> Model:
     is_trained = {name: weight.requires_grad for name, weight in model.named_parameters()}
     for name, weight in stand_in.named_parameters():  # a script may have frozen some weights since they were loaded
         weight.requires_grad_(is_trained.get(name, weight.requires_grad))
-    if not any(is_trained.values()):  # autograd would save nothing, though a frozen model's passes need room too
+    # A frozen model holds one layer's activations at a time. To count those, autograd has to be made to save them.
+    if not any(is_trained.values()):
         stand_in.core.get_input_embeddings().requires_grad_()
     if model.will_be_sharded:  # FSDP gathers the weights in the compute dtype
         stand_in.to(model.compute_dtype)
@@ -182,6 +183,7 @@ class _Counter:
 def _kind(layer: nn.Module) -> str:
     """A description that is the same for two layers if they compute alike."""
     weights = [(name, weight.shape, weight.dtype, weight.requires_grad) for name, weight in layer.named_parameters()]
+    # Numbers are left out of the settings, because each layer holds its own index.
     settings = [value for module in layer.modules() for value in vars(module).values() if isinstance(value, bool | str)]
     return repr((type(layer), weights, settings))
 
@@ -191,7 +193,10 @@ def _never_unpack(nothing: None) -> Tensor:
 
 
 class _ExpertsInAnyDtype(torch.overrides.TorchFunctionMode):
-    """For fake tensors, torch has an MoE's grouped product only in bf16. One expert's product saves as much."""
+    """Stands in for an MoE's grouped product, which torch runs on fake tensors only in bf16.
+
+    A product with a single expert has the same shape, and autograd keeps the same activations for it.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch._grouped_mm:

@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from plainrlhf import parallel
 from plainrlhf.models._model import Model
 
-# Folding changes the rounding, so a fixed size limits it. Free memory could differ when the run is resumed.
+# Folding an adapter into its weights takes a copy of them, and rounds differently. The limit is fixed, and not taken
+# from the free memory, so that a resumed run makes the same choice and draws the same samples.
 _MOST_FOLDED_BYTES = 2**31
 
 
@@ -23,7 +24,8 @@ _MOST_FOLDED_BYTES = 2**31
 def prepared_once(policy: Model) -> Iterator[None]:
     """In this block, linear layers hold their weights in the compute dtype.
 
-    In fp32 on a CPU, they have any LoRA folded in and take a faster kernel. 16 bits would round a young adapter away.
+    In fp32 on a CPU, they also take a faster kernel, and LoRA's product BA is added to the weights W beforehand.
+    That folding needs fp32: early in training BA is so small that W + BA would round to W in 16 bits.
     """
     dtype = policy.compute_dtype
     with contextlib.ExitStack() as stack:
@@ -38,7 +40,8 @@ def prepared_once(policy: Model) -> Iterator[None]:
 
         layers: list[Any] = list(policy.core.modules())
         for layer in layers:
-            if hasattr(layer, "get_merged_weights"):  # peft would send its tokens' indices to the device at every step
+            # Where only some tokens' embeddings are trained, peft would merge them into the rest at every step.
+            if hasattr(layer, "get_merged_weights"):
                 merged = layer.get_merged_weights(layer.active_adapters)
                 replace(vars(layer), "get_merged_weights", lambda adapters, merged=merged: merged)
 

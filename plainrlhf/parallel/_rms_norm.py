@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 
 def use_in(model: nn.Module) -> None:
+    """Give the faster kernel to the fp32 RMSNorm layers of a model that is on the CPU."""
     for layer in model.modules():
         if _is_plain_rms_norm(layer):
             layer.forward = functools.partial(_forward, layer)
@@ -24,7 +25,7 @@ def _is_plain_rms_norm(layer: Any) -> bool:
         return False
     has_one_weight = [(name, weight.ndim) for name, weight in layer.named_parameters()] == [("weight", 1)]
     has_one_input = len(inspect.signature(layer.forward).parameters) == 1
-    if not (has_one_weight and has_one_input):
+    if not (has_one_weight and has_one_input and layer.weight.dtype == torch.float32):
         return False
     inputs = torch.linspace(-1, 2, len(layer.weight)).view(1, 1, -1)
     with torch.no_grad():
@@ -32,7 +33,7 @@ def _is_plain_rms_norm(layer: Any) -> bool:
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    if inputs.dtype == layer.weight.dtype == torch.float32 and inputs.is_cpu:
+    if inputs.dtype == layer.weight.dtype == torch.float32 and inputs.is_cpu:  # autocast may hand a norm bf16
         return _RMSNorm.apply(inputs, layer.weight, layer.variance_epsilon)
     return type(layer).forward(layer, inputs)
 
