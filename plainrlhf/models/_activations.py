@@ -12,7 +12,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,7 @@ from plainrlhf import console, parallel
 from plainrlhf.models import _packing
 from plainrlhf.records import Batch, Tokens
 
-if TYPE_CHECKING:
-    from plainrlhf.models._model import Model
-
+Model = Any  # a policy or a scorer. Their module imports this one, so their class cannot be named here
 _STEP = 64  # between the lengths that are counted. Linear attention pads a row to a multiple of this
 
 

@@ -255,10 +255,12 @@ def test_a_copy_runs_under_torchrun_in_a_project_with_its_own_data_and_models(mo
         Path(name).parent.mkdir()
         Path(name).write_text(text)
     Path("judge.py").write_text("from data.scores import HALF\ndef half(prompts): return [HALF] * len(prompts)")
-    words = kit.arguments("grpo", reward_fn="judge.py:half")
+    words = kit.arguments("grpo", reward_fn=["judge.py:half", f"{kit.REWARDS}:low_ids"])
     done = on_two_processes("mine.py", *words, env=os.environ | {"PYTHONPATH": str(kit.ROOT)})
     assert done.returncode == 0, done.stderr[-3000:]
-    assert [line["score"] for line in kit.read_rows("run/metrics.jsonl")] == [0.5, 0.5] and Path("imported").exists()
+    assert [line["reward/half"] for line in kit.read_rows("run/metrics.jsonl")] == [0.5, 0.5] and Path(
+        "imported"
+    ).exists()
 
 
 def test_the_examples_are_within_reach_from_any_folder(monkeypatch):

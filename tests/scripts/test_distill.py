@@ -85,7 +85,8 @@ def test_no_tensor_holds_more_logits_than_a_chunk(monkeypatch):
     student, teacher = kit.load_policy(kit.tiny()), kit.load_policy(kit.tiny("qwen3"))
     monkeypatch.setattr(models._policy, "_LOGITS_PER_CHUNK", 2 * 420 * 10)
     with Largest() as largest:
-        distill.forward(student, teacher, [distill.Tokens.join([5], [6] * 200)], distill.Config()).sum().backward()
+        divergences, _ = distill.forward(student, teacher, [distill.Tokens.join([5], [6] * 200)], distill.Config())
+        divergences.sum().backward()
     assert largest.rows == 10
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import grpo
+from common import Tokens
 from plainrlhf import models
 from plainrlhf.console import UserError
 
@@ -162,7 +163,9 @@ def test_the_kl_has_a_weight_by_default_only_with_a_reward_model():
 def test_cut_off_responses_are_warned_of_and_can_be_left_out(monkeypatch, capsys):
     responses = [[10, 11, 0], [12, 13, 14], [300, 0], [4, 4, 4], [5, 5, 5]]
     flags = {"max_steps": 1, "dataset": kit.PAIRS[:1], "reward_fn": f"{kit.REWARDS}:low_ids"}
-    monkeypatch.setattr(grpo, "sample", lambda *unused: [grpo.Tokens.join([5], ids) for ids in responses])
+    monkeypatch.setattr(
+        grpo.models, "sample_episodes", lambda *unused, **options: [Tokens.join([5], ids) for ids in responses]
+    )
     with kit.gradients() as seen:
         (metrics,) = kit.train("grpo", drop_cut_off=True, group_size=5, batch_size=5, **flags)
         assert "Most responses are cut off" in capsys.readouterr().err
