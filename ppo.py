@@ -56,7 +56,8 @@ class Config:
     value_model: Annotated[str | None, PATH] = None
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
     value_learning_rate: NonNegative | None = None
-    """The critic's peak learning rate: by default 1 / H for a head, and ten times the policy's for a --value-model."""
+    """The critic's peak learning rate. By default a head gets 1 / H, a reward model gets the policy's rate, and a
+    --value-model with no score head yet gets ten times that."""
     critic_warmup_steps: Whole = 0
     """Train only the critic for so many steps at first, while the policy stays as it is."""
     critic_trains_policy: bool = False
@@ -235,7 +236,8 @@ def build(
         critic = models.load_critic(config.value_model, config.weights, tokenizer, workers)
         value_head = critic.core.score
         has_new_critic = not models.is_scorer(replace(config.weights, model=config.value_model))
-        critic_rate = 10 * config.learning_rate  # its targets move with the policy, so it has to learn faster
+        # A new critic has everything to learn, whereas a high rate makes a reward model forget what it knows.
+        critic_rate = 10 * config.learning_rate if has_new_critic else config.learning_rate
     else:
         hidden_size = policy.core.get_output_embeddings().weight.shape[1]
         critic = value_head = nn.Linear(hidden_size, 1)

@@ -87,7 +87,8 @@ class Config:
     value_model: str | None = None
     """A separate critic, usually the reward model. By default the critic is a head on the policy."""
     value_learning_rate: float | None = None
-    """The critic's peak learning rate: 1 / H for a head, and 10 times --learning-rate for a separate critic."""
+    """The critic's peak learning rate. By default a head gets 1 / H, a reward model gets the policy's rate, and a
+    --value-model with no score head yet gets ten times that."""
 
     # The loss
     ppo_epochs: int = 2
@@ -240,12 +241,13 @@ def load_critic(config: Config, policy: PreTrainedModel, tokenizer: PreTrainedTo
     return critic, is_new
 
 
-def critic_learning_rate(critic: nn.Module, config: Config) -> float:
+def critic_learning_rate(critic: nn.Module, is_new: bool, config: Config) -> float:
     if config.value_learning_rate is not None:
         return config.value_learning_rate
     if isinstance(critic, nn.Linear):
         return 1 / critic.in_features  # Adam moves each of the H weights by about this much, and so a value by about 1
-    return 10 * config.learning_rate
+    # A new critic has everything to learn, whereas a high rate makes a reward model forget what it knows.
+    return 10 * config.learning_rate if is_new else config.learning_rate
 
 
 def read_responses(model: PreTrainedModel, batch: Batch, models: Models, config: Config) -> tuple[Tensor, Tensor]:
@@ -594,7 +596,7 @@ def main(config: Config) -> None:
 
     groups = [{"params": policy.parameters()}, {"params": critic.parameters()}]
     optimizer = torch.optim.AdamW(groups, eps=1e-5, weight_decay=config.weight_decay, fused=True)
-    peak_learning_rates = [config.learning_rate, critic_learning_rate(critic, config)]
+    peak_learning_rates = [config.learning_rate, critic_learning_rate(critic, critic_is_new, config)]
 
     room = min(config.max_length, common.length_limit(policy)) - config.max_new_tokens
     train, held_out = common.tokenize_data(data, tokenizer, lambda row: tokenize_prompt(row, tokenizer, room))

@@ -34,10 +34,11 @@ def test_a_reward_model_as_the_critic_keeps_its_own_level():
     assert json.loads(Path("run-75/checkpoint-4/state.json").read_text())["state"]["score_level"] == 0
 
 
-def test_a_separate_critic_gets_ten_times_the_policys_rate_unless_it_is_given_one():
-    flags = {"value_model": kit.tiny(labels=1), "max_steps": 1, "learning_rate": None}
+@pytest.mark.parametrize(("labels", "rate"), [(0, 3e-5), (1, 3e-6)], ids=["new", "a reward model"])
+def test_only_a_new_separate_critic_gets_ten_times_the_policys_rate(labels, rate):
+    flags = {"value_model": kit.tiny(labels=labels), "max_steps": 1, "learning_rate": None}
     (line,) = kit.train("ppo", **flags)
-    assert (line["learning_rate"], line["learning_rate/2"]) == pytest.approx((3e-6, 3e-5))
+    assert (line["learning_rate"], line["learning_rate/2"]) == pytest.approx((3e-6, rate))
     (line,) = kit.train("ppo", value_learning_rate=1e-6, output_dir="given", **flags)
     assert line["learning_rate/2"] == 1e-6
 
