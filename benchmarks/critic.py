@@ -35,7 +35,8 @@ def summary(run: Path) -> str:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     score = lines[-1]["eval/score"]
     kl = lines[-1]["eval/kl"]
-    explained = statistics.mean(line["explained_variance"] for line in lines if line["step"] > _STEPS / 2)
+    second_half = [line for line in lines if line["step"] > lines[-1]["step"] / 2]
+    explained = statistics.mean(line["explained_variance"] for line in second_half)
     return f"{score - _KL_COEF * kl:.2f} | {score:.2f} | {kl:.1f} | {explained:.2f} | {lines[0]['eval/score']:.2f}"
 
 

@@ -69,7 +69,7 @@ def train_with_trl(script: str, flags: list[str]) -> None:
     trainer.save_model()
 
 
-def over_seeds(measure: Callable[[Path, int], float], seeds: tuple[int, ...] = _SEEDS) -> str:
+def over_seeds(measure: Callable[[Path, int], float], seeds: tuple[int, ...]) -> str:
     shares = []
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -121,7 +121,13 @@ def share_on_long_answers(folder: Path, length: int) -> float:
     return float(gain / possible_gain)
 
 
-def long_answers(length: int = 96, flags: str = "", separate_critic: bool = False, script: str = "ppo") -> None:
+def long_answers(
+    length: int = 96,
+    flags: str = "",
+    separate_critic: bool = False,
+    script: str = "ppo",
+    seeds: tuple[int, ...] = _SEEDS,
+) -> None:
     """PPO where only an answer's first token earns a score, which it gets after its last.
 
     A separate critic starts from the policy's weights, and its goal is a share of 85%. `script` may name a copy.
@@ -143,7 +149,7 @@ def long_answers(length: int = 96, flags: str = "", separate_critic: bool = Fals
         return share_on_long_answers(folder, length)
 
     critic = "a separate critic" if separate_critic else "a head"
-    print(f"| {script} {flags} | {critic} | {over_seeds(measure)} |", flush=True)
+    print(f"| {script} {flags} | {critic} | {over_seeds(measure, seeds)} |", flush=True)
 
 
 if __name__ == "__main__":

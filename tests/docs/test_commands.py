@@ -45,7 +45,9 @@ _SHORTER = {
     "data_size.py": "--sizes 8",
     "counts.py": "--sampled-tokens 4",
     "recipe.py": "--samples 2",
-    "shares.py": "--scripts grpo --seeds 0 --flags=--max-steps=1",
+    "critic.py": "--seeds 1",
+    "shares.py table": "--scripts grpo --seeds 0 --flags=--max-steps=1",
+    "shares.py long-answers": "--length 2 --seeds 0",
 }
 _NOT_RUN = ("source ", "#", "head=$(scontrol", "make test", "pip install")
 
@@ -53,7 +55,8 @@ _NOT_RUN = ("source ", "#", "head=$(scontrol", "make test", "pip install")
 def run_python(words):
     """In this process, since an import takes longer than a tiny run."""
     path = Path(words[0])
-    sys.argv = [*words, *_SHORTER.get(path.name, "").split()]
+    command = f"shares.py {words[1]}" if path.name == "shares.py" else path.name
+    sys.argv = [*words, *_SHORTER.get(command, "").split()]
     if words[0] == "-c":
         sys.argv.pop(1)
         exec(words[1], {})

@@ -16,6 +16,7 @@ import common
 from plainrlhf import cli, console, parallel
 
 OF_OTHER_COMMANDS = {"--layout", "--data", "--vllm", "--api-key", "--gpu-memory-utilization"}
+OF_OTHER_COMMANDS |= {"--flags", "--separate-critic", "--sizes", "--new-tokens", "--bf16"}  # of the benchmarks
 SCRIPTS = {name: importlib.import_module(name) for name in cli.NAMES}
 
 
