@@ -123,7 +123,7 @@ class Config:
     """Decides the order of the data and the samples."""
 
     # The plumbing
-    micro_batch_tokens: int = 2048 if torch.cuda.is_available() else 512
+    micro_batch_tokens: int = 2048 if torch.cuda.is_available() else 1024
     """Tokens in a forward pass. Lower it if memory runs out: it never changes the gradient."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The dtype of the computation; the weights stay fp32. auto is bf16 on a GPU that has it."""
