@@ -23,6 +23,10 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402 (it looks at torch.backends.mps.is_available, which a fixture below replaces)
 
+# Autograd counts the GPUs at its first backward pass. On a CUDA build with no GPU, fake tensors would make it find
+# some and start threads for them, and after that the tests' forked children could not run a backward pass.
+torch.ones((), requires_grad=True).backward()
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 

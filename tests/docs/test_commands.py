@@ -77,7 +77,8 @@ def run_line(line):
         start = next(index for index, word in enumerate(words) if word == "plainrlhf" or word.endswith(".py"))
         words = ["python"] * (words[start] != "plainrlhf") + [word for word in words[start:] if word != "--fsdp"]
     if words[0] == "make":
-        steps = subprocess.check_output([*words, "--dry-run"], cwd=kit.ROOT, text=True).replace("\\\n", " ")
+        dry_run = [*words, "--dry-run", "--old-file=.venv/installed-dev"]  # the tests may run in another environment
+        steps = subprocess.check_output(dry_run, cwd=kit.ROOT, text=True).replace("\\\n", " ")
         commands = re.findall(r"^\.venv/bin/(python .*)", steps, re.MULTILINE)
         assert commands
         for command in commands:

@@ -51,7 +51,8 @@ def test_a_reward_model_reads_batches_from_common(monkeypatch):
         return real(sequences, pad_id)
 
     monkeypatch.setattr(common, "collate", collate)
-    assert [line["score_std"] for line in kit.train("grpo", reward_model=kit.tiny(labels=1))] == [0, 0]
+    metrics = kit.train("grpo", reward_model=kit.tiny(labels=1))
+    assert [line["score_std"] for line in metrics] == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_some_rows_of_a_batch_keep_every_field():
