@@ -6,7 +6,7 @@ and D their size.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -85,24 +85,33 @@ class Cached:
         return F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
 
 
-def _segments(
-    edges: Tensor, key_edges: Tensor, window: int, like: Tensor
-) -> Iterator[tuple[slice, slice, dict[str, object]]]:
-    """Each segment's queries and keys, and its mask as options for torch's CPU kernel."""
-    for own, seen in zip(itertools.pairwise(edges.tolist()), itertools.pairwise(key_edges.tolist()), strict=True):
-        queries = own[1] - own[0]
-        keys = seen[1] - seen[0]
+class _Batch(NamedTuple):
+    """Neighbouring segments of one shape. The CPU kernel takes them together, since a call for each costs time."""
+
+    size: int
+    queries: slice
+    keys: slice
+    options: dict[str, object]  # the mask, as the kernel takes it
+
+    def stacked(self, rows: slice, *tensors: Tensor) -> list[Tensor]:
+        """These rows of each tensor in the kernel's layout: (tokens, heads, ...) to (segments, heads, length, ...)."""
+        return [each[rows].unflatten(0, (self.size, -1)).transpose(1, 2) for each in tensors]
+
+
+def _batches(edges: Tensor, key_edges: Tensor, window: int, like: Tensor) -> Iterator[_Batch]:
+    shapes = zip(edges.diff().tolist(), key_edges.diff().tolist(), strict=True)
+    own = seen = slice(0)
+    for (queries, keys), segments in itertools.groupby(shapes):
+        size = len(list(segments))
+        own = slice(own.stop, own.stop + size * queries)
+        seen = slice(seen.stop, seen.stop + size * keys)
         mask = None
         if queries != keys or 0 < window < keys:
             hidden = like.new_full((queries, keys), -torch.inf)
             mask = hidden.triu(keys - queries + 1)
             if window:
                 mask = mask + hidden.tril(keys - queries - window)
-        yield slice(*own), slice(*seen), {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask}
-
-
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+        yield _Batch(size, own, seen, {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask})
 
 
 @torch.library.custom_op("plainrlhf::attention", mutates_args=())
@@ -110,24 +119,28 @@ def _cpu_forward(
     query: Tensor, key: Tensor, value: Tensor, edges: Tensor, key_edges: Tensor, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     outputs = _empty_outputs(query)
-    for own, seen, options in _segments(edges, key_edges, window, query):
-        inputs = map(_heads_first, (query[own], key[seen], value[seen]))
-        parts = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, scale=scale, **options)
-        for output, part in zip(outputs, parts, strict=True):
-            output[own] = part[0].transpose(0, 1)
+    for batch in _batches(edges, key_edges, window, query):
+        inputs = batch.stacked(batch.queries, query) + batch.stacked(batch.keys, key, value)
+        parts = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, scale=scale, **batch.options)
+        for place, part in zip(batch.stacked(batch.queries, *outputs), parts, strict=True):
+            place.copy_(part)
     return outputs
 
 
 @torch.library.custom_op("plainrlhf::attention_backward", mutates_args=())
 def _cpu_backward(grad: Tensor, saved: list[Tensor], window: int, scale: float) -> list[Tensor]:
     query, key, value, edges, key_edges, output, logsumexp = saved
-    grads = _empty_grads(grad, saved)
-    for own, seen, options in _segments(edges, key_edges, window, query):
-        inputs = map(_heads_first, (grad[own], query[own], key[seen], value[seen], output[own], logsumexp[own]))
-        parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, scale=scale, **options)
-        for whole, rows, part in zip(grads, (own, seen, seen), parts, strict=True):
-            whole[rows] = part[0].transpose(0, 1)
-    return grads
+    of_query, of_key, of_value = _empty_grads(grad, saved)
+    for batch in _batches(edges, key_edges, window, query):
+        inputs = batch.stacked(batch.queries, grad, query) + batch.stacked(batch.keys, key, value)
+        outputs = batch.stacked(batch.queries, output, logsumexp)
+        parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *inputs, *outputs, scale=scale, **batch.options
+        )
+        places = batch.stacked(batch.queries, of_query) + batch.stacked(batch.keys, of_key, of_value)
+        for place, part in zip(places, parts, strict=True):
+            place.copy_(part)
+    return [of_query, of_key, of_value]
 
 
 def _empty_outputs(query: Tensor, *unused: object) -> tuple[Tensor, Tensor]:

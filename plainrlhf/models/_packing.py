@@ -88,7 +88,8 @@ def _pack(batch: Batch, is_read: np.ndarray) -> tuple[list[_Segment], np.ndarray
     segments = []
     places = np.zeros_like(ids)
     length = 0  # of the packed row so far
-    for rows in rows_by_prompt.values():
+    # Sorting makes neighbours of segments with the same length, which attention on a CPU takes in one call.
+    for rows in sorted(rows_by_prompt.values(), key=lambda rows: ends[rows[0]]):
         prompt_place = length
         for row in rows:
             start = 0 if row == rows[0] else answer_starts[row]  # the first row's segment holds the shared prompt

@@ -4,10 +4,13 @@ import kit
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import common
 from common import Tokens
 from plainrlhf import models, parallel
+from plainrlhf.models import _attention
 from plainrlhf.parallel import _onednn
 
 SEQUENCES = [Tokens.join([5, 6, 7], [8, 9]), Tokens.join([5, 6, 7], [9, 9, 4]), Tokens.join([3], [4, 5, 6, 7])]
@@ -59,6 +62,38 @@ def test_gradients_summed_over_passes_equal_the_stock_ones(kind, checkpointing, 
     for tokens in SEQUENCES:
         (kit.naive_logprobs(stock, tokens.prompt, tokens.answer).square().sum() / 100).backward()
     torch.testing.assert_close(kit.flat_gradient(policy), kit.flat_gradient(stock), atol=1e-5, rtol=1e-4)
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.sampled_from([0, 2])), min_size=1, max_size=8), st.sampled_from([0, 2]))
+def test_attention_over_segments_equals_a_softmax_for_each(shapes, window):
+    """A shape is a segment's queries and the keys of its shared prompt. So few shapes make many equal neighbours."""
+    torch.manual_seed(0)
+    query_counts = [queries for queries, _ in shapes]
+    key_counts = [queries + shared for queries, shared in shapes]
+    query = torch.randn(sum(query_counts), 4, 8, requires_grad=True)
+    key, value = (torch.randn(sum(key_counts), 2, 8, requires_grad=True) for _ in range(2))
+    parts = []
+    for q, k, v in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):
+        distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        scores = 0.3 * torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1))
+        scores = scores.masked_fill((distance < 0) | (distance >= (window or len(k))), -torch.inf)
+        parts.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)))
+    expected = torch.cat(parts)
+
+    edges, key_edges = (torch.tensor([0, *counts]).cumsum(0).int() for counts in (query_counts, key_counts))
+    found = _attention.causal(query, key, value, edges, key_edges, longest=128, window=window, scale=0.3)
+    torch.testing.assert_close(found, expected)
+    grad = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (query, key, value), grad) for each in (found, expected)))
+
+
+def test_rows_of_one_length_share_a_call_of_the_attention_kernel():
+    policy = kit.load_policy(kit.tiny())
+    batch = common.collate([Tokens.join([3 + row], [4] * (2 + row % 2)) for row in range(8)])
+    with torch.profiler.profile() as profile:
+        policy(batch)
+    calls = [event for event in profile.events() if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu"]
+    assert len(calls) == 2 * len(policy.layers())
 
 
 def test_autograd_grad_and_hooks_work_as_ever():
