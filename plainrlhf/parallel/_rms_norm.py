@@ -33,18 +33,26 @@ def _is_plain_rms_norm(layer: Any) -> bool:
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    if inputs.dtype == layer.weight.dtype == torch.float32 and inputs.is_cpu:  # autocast may hand a norm bf16
+    if not (inputs.dtype == layer.weight.dtype == torch.float32 and inputs.is_cpu):  # autocast may hand a norm bf16
+        return type(layer).forward(layer, inputs)
+    if torch.is_grad_enabled():
         return _RMSNorm.apply(inputs, layer.weight, layer.variance_epsilon)
-    return type(layer).forward(layer, inputs)
+    return _normalize(inputs, layer.weight, layer.variance_epsilon)[0]  # `apply` would slow each step of the sampler
+
+
+def _normalize(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The outputs (M, H), and each token's scale (M, 1)."""
+    mean_square = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / len(weight)
+    scale = torch.rsqrt(mean_square + epsilon)
+    return (inputs * scale).mul_(weight), scale
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        mean_square = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square() / len(weight)
-        scale = torch.rsqrt(mean_square + epsilon)  # (M, 1)
+        outputs, scale = _normalize(inputs, weight, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
-        return (inputs * scale).mul_(weight)
+        return outputs
 
     @staticmethod
     @once_differentiable
