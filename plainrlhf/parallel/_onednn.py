@@ -58,7 +58,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return linear(inputs, weight, bias)
+        # oneDNN gives a view, and autograd would refuse to let a caller change that in place.
+        return linear(inputs, weight, bias).detach()
 
     @staticmethod
     @once_differentiable

@@ -110,6 +110,20 @@ def test_autograd_grad_and_hooks_work_as_ever():
     torch.testing.assert_close(seen, [before])
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_layers_output_may_be_changed_in_place(kind, library):
+    """Some models do that, as OLMo does when it clips its queries, and so may a user's edit."""
+    policy = parallel.Workers(parallel.Flags()).prepare(kit.load_policy(kit.tiny(kind)))
+    stock = kit.stock(kit.tiny(kind))
+    for layer in [*policy.modules(), *stock.modules()]:
+        if type(layer).__name__ in ("Linear", "Conv1D", "LlamaRMSNorm"):
+            layer.register_forward_hook(lambda layer, inputs, outputs: outputs.mul_(0.5))
+    tokens = SEQUENCES[0]
+    policy(common.collate([tokens])).sum().backward()
+    kit.naive_logprobs(stock, tokens.prompt, tokens.answer).sum().backward()
+    torch.testing.assert_close(kit.flat_gradient(policy), kit.flat_gradient(stock), atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_faster_kernels_run_unless_plain_ones_are_asked_for(library, plain):
     workers = parallel.Workers(parallel.Flags(plain_kernels=plain))
