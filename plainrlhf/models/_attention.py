@@ -85,7 +85,7 @@ class Cached:
         return F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
 
 
-class _Batch(NamedTuple):
+class _Group(NamedTuple):
     """Neighbouring segments of one shape. The CPU kernel takes them together, since a call for each costs time."""
 
     size: int
@@ -98,7 +98,7 @@ class _Batch(NamedTuple):
         return [each[rows].unflatten(0, (self.size, -1)).transpose(1, 2) for each in tensors]
 
 
-def _batches(edges: Tensor, key_edges: Tensor, window: int, like: Tensor) -> Iterator[_Batch]:
+def _groups(edges: Tensor, key_edges: Tensor, window: int, like: Tensor) -> Iterator[_Group]:
     shapes = zip(edges.diff().tolist(), key_edges.diff().tolist(), strict=True)
     own = seen = slice(0)
     for (queries, keys), segments in itertools.groupby(shapes):
@@ -111,7 +111,7 @@ def _batches(edges: Tensor, key_edges: Tensor, window: int, like: Tensor) -> Ite
             mask = hidden.triu(keys - queries + 1)
             if window:
                 mask = mask + hidden.tril(keys - queries - window)
-        yield _Batch(size, own, seen, {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask})
+        yield _Group(size, own, seen, {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask})
 
 
 @torch.library.custom_op("plainrlhf::attention", mutates_args=())
@@ -119,10 +119,10 @@ def _cpu_forward(
     query: Tensor, key: Tensor, value: Tensor, edges: Tensor, key_edges: Tensor, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     outputs = _empty_outputs(query)
-    for batch in _batches(edges, key_edges, window, query):
-        inputs = batch.stacked(batch.queries, query) + batch.stacked(batch.keys, key, value)
-        parts = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, scale=scale, **batch.options)
-        for place, part in zip(batch.stacked(batch.queries, *outputs), parts, strict=True):
+    for group in _groups(edges, key_edges, window, query):
+        inputs = group.stacked(group.queries, query) + group.stacked(group.keys, key, value)
+        parts = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs, scale=scale, **group.options)
+        for place, part in zip(group.stacked(group.queries, *outputs), parts, strict=True):
             place.copy_(part)
     return outputs
 
@@ -131,13 +131,13 @@ def _cpu_forward(
 def _cpu_backward(grad: Tensor, saved: list[Tensor], window: int, scale: float) -> list[Tensor]:
     query, key, value, edges, key_edges, output, logsumexp = saved
     of_query, of_key, of_value = _empty_grads(grad, saved)
-    for batch in _batches(edges, key_edges, window, query):
-        inputs = batch.stacked(batch.queries, grad, query) + batch.stacked(batch.keys, key, value)
-        outputs = batch.stacked(batch.queries, output, logsumexp)
+    for group in _groups(edges, key_edges, window, query):
+        inputs = group.stacked(group.queries, grad, query) + group.stacked(group.keys, key, value)
+        outputs = group.stacked(group.queries, output, logsumexp)
         parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *inputs, *outputs, scale=scale, **batch.options
+            *inputs, *outputs, scale=scale, **group.options
         )
-        places = batch.stacked(batch.queries, of_query) + batch.stacked(batch.keys, of_key, of_value)
+        places = group.stacked(group.queries, of_query) + group.stacked(group.keys, of_key, of_value)
         for place, part in zip(places, parts, strict=True):
             place.copy_(part)
     return [of_query, of_key, of_value]

@@ -267,7 +267,7 @@ def test_a_second_ctrl_c_ends_a_request_that_hangs(hanging, monkeypatch):
 def test_a_resume_clears_the_weights_of_a_killed_run_and_nothing_else(monkeypatch):
     Path("shared/plainrlhf-vllm-notes").mkdir(parents=True)
     flags = {"lora_rank": 2, "vllm_sync_dir": "shared", "save_every": 1}
-    kit.tiny()  # made here, or the child would make its own in another folder
+    kit.tiny()  # the model is made before the fork, so that the killed run and its resume name the same folder
 
     def killed():
         after_step_1(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGKILL))
